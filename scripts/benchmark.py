@@ -1,0 +1,173 @@
+"""Time stock TRL and trl_dpo_ext on the same batches, each in a process of its own.
+
+    python scripts/benchmark.py HuggingFaceTB/SmolLM2-135M-Instruct pairs.jsonl
+
+The clock runs from building the trainer to the end of the job, so it covers tokenization and the reference pass.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+ROWS = {
+    "trl": "TRL, defaults",
+    "trl-fp32": "TRL, defaults but bf16=False",
+    "trl-fast": "TRL, fastest settings",
+    "ours": "trl_dpo_ext, defaults, cold",
+    "ours-checkpointing": "trl_dpo_ext, checkpointing on, cold",
+    "ours-warm": "trl_dpo_ext, reference scores stored",
+}
+
+
+def row_settings(row: str, batch_size: int) -> dict[str, Any]:
+    """What a row changes in `DPOConfig`. Every row keeps `batch_size` pairs in an optimizer step."""
+    import torch
+
+    if row == "trl-fp32":
+        return {"bf16": False}
+    if row == "ours-checkpointing":
+        return {"activation_checkpointing": True}
+    if row == "trl-fast" and torch.cuda.is_available():
+        return {"activation_checkpointing": False}
+    if row == "trl-fast":
+        # One pair at a time pads least, and a CPU gains nothing from larger batches.
+        return {
+            "activation_checkpointing": False,
+            "per_device_train_batch_size": 1,
+            "per_device_eval_batch_size": 1,
+            "gradient_accumulation_steps": batch_size,
+            "bf16": torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        }
+    return {}
+
+
+def measure(options: argparse.Namespace) -> None:
+    """Run one row in this process and leave its figures in the scratch folder."""
+    import torch
+    from datasets import load_dataset
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    row, scratch, cuda = options.measure, Path(options.scratch), torch.cuda.is_available()
+    package = importlib.import_module("trl" if row.startswith("trl") else "trl_dpo_ext")
+    trainer_class, config_class = package.DPOTrainer, package.DPOConfig
+    data = load_dataset("json", data_files=options.data, split="train", cache_dir=str(scratch / row))
+    data = data.select(range(options.skip, options.skip + options.pairs))
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    settings = {
+        "output_dir": str(scratch / row),
+        "use_cpu": not cuda,
+        "per_device_train_batch_size": options.batch_size,
+        "per_device_eval_batch_size": options.batch_size,
+        "num_train_epochs": 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        **row_settings(row, options.batch_size),
+    }
+    if row.startswith("ours"):
+        settings["ref_store"] = str(scratch / ("store" if row in ("ours", "ours-warm") else f"store-{row}"))
+    peft_config = None
+    if options.lora:
+        from peft import LoraConfig
+
+        peft_config = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+
+    def report(**figures: Any) -> None:
+        peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        figures.update(seconds=time.perf_counter() - start, peak=peak, pairs=len(trainer.train_dataset))
+        (scratch / f"{row}.{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
+
+    def give_up() -> None:
+        report(losses=None)
+        os._exit(0)
+
+    start = time.perf_counter()
+    trainer = trainer_class(
+        model,
+        args=config_class(**settings),
+        train_dataset=data,
+        eval_dataset=data if options.task == "evaluate" else None,
+        processing_class=tokenizer,
+        peft_config=peft_config,
+    )
+    timer = threading.Timer(options.time_limit, give_up)
+    timer.daemon = True
+    timer.start()
+    getattr(trainer, options.task)()
+    key = "loss" if options.task == "train" else "eval_loss"
+    report(losses=[log[key] for log in trainer.state.log_history if key in log])
+
+
+def launch(row: str, scratch: str) -> dict[str, Any]:
+    done = subprocess.run(
+        [sys.executable, *sys.argv, "--measure", row, "--scratch", scratch], capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"The row {row!r} failed:\n{done.stderr[-4000:]}")
+    return json.loads(Path(scratch, f"{row}.0.json").read_text())
+
+
+def table(results: dict[str, dict[str, Any]]) -> str:
+    """Figures, then each of our rows against each TRL row. A row that was stopped gives bounds."""
+    lines = [f"{'':40}{'seconds':>10}{'pairs/s':>10}{'peak GB':>10}"]
+    for row, result in results.items():
+        more, less = ("", "") if result["losses"] else (">", "<")
+        seconds, peak = result["seconds"], result["peak"] / 1e9
+        cells = f"{more}{seconds:.1f}", f"{less}{result['pairs'] / seconds:.3f}", f"{more}{peak:.2f}"
+        lines.append(f"{ROWS[row]:40}" + "".join(f"{cell:>10}" for cell in cells))
+    lines.append(f"\n{'':40}{'speed':>10}{'memory':>10}{'loss gap':>10}")
+    for row, ours in results.items():
+        for other, trl in results.items():
+            if not (row.startswith("ours") and ours["losses"] and other.startswith("trl")):
+                continue
+            more, less, gap = ">", "<", "-"
+            if trl["losses"]:
+                more = less = ""
+                gap = f"{max(abs(a - b) for a, b in zip(ours['losses'], trl['losses'], strict=True)):.1e}"
+            cells = f"{more}{trl['seconds'] / ours['seconds']:.2f}x", f"{less}{ours['peak'] / trl['peak']:.0%}", gap
+            lines.append(f"{row + ' against ' + other:40}" + "".join(f"{cell:>10}" for cell in cells))
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a Hub id or a folder")
+    parser.add_argument("data", help="a JSON Lines file in TRL's layout, gzipped or not")
+    parser.add_argument("--task", choices=["train", "evaluate"], default="train")
+    parser.add_argument("--pairs", type=int, default=16)
+    parser.add_argument("--skip", type=int, default=0, help="rows to pass over at the start of the file")
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--time-limit", type=float, default=900, help="seconds after which a row is stopped")
+    parser.add_argument("--results", type=Path, help="a JSON file that keeps the figures; its other rows are shown too")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    parser.add_argument("--scratch", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        return measure(options)
+    if "ours-warm" in options.rows and "ours" not in options.rows:
+        parser.error("the row ours-warm reuses the scores of the row ours: ask for both")
+
+    results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for row in (row for row in ROWS if row in options.rows):
+            print(f"Running: {ROWS[row]}", file=sys.stderr, flush=True)
+            results[row] = launch(row, scratch)
+            if options.results:
+                options.results.write_text(json.dumps(results))
+    print(table({row: results[row] for row in ROWS if row in results}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+import os
+import tempfile
+
+# Before any Hugging Face library is imported.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+_cache = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = _cache.name
+
+import pytest  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder, reference store and accelerate state."""
+    from accelerate.state import AcceleratorState
+    from huggingface_hub import constants
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(constants, "HF_HOME", str(tmp_path / "hf"))
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)

@@ -1,0 +1,130 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+import tiny
+from datasets import Dataset, DatasetDict
+
+from trl_dpo_ext import load_preferences
+from trl_dpo_ext.data.layouts import DataError
+from trl_dpo_ext.data.prepare import Limits, prepare
+
+ROWS = [
+    {"prompt": 'Größe, "genau"; wie?\nSag es', "chosen": "007", "rejected": "2024-01-02"},
+    {"prompt": "Two?", "chosen": "1.50", "rejected": "2024-01-03"},
+    {"prompt": "NA", "chosen": "null", "rejected": "2024-01-04"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def as_csv(header=None, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header or list(ROWS[0]), *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+def load(folder, name, content, **options):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return load_preferences(folder / name, **options)
+
+
+FILES = {
+    "plain.jsonl": LINES,
+    "windows.jsonl": "\ufeff\r\n" + LINES.replace("\n", "\r\n\r\n"),
+    "number.jsonl": LINES.replace('"1.50"', "1.50"),
+    "lines.json": LINES,
+    "array.json": "\ufeff" + json.dumps(ROWS, indent=2),
+    "zipped.jsonl.gz": gzip.compress(LINES.encode()),
+    "plain.csv": as_csv(lineterminator="\n"),
+    "excel.CSV": "\ufeff\r\n" + as_csv(["Prompt", "CHOSEN ", "Rejected"], delimiter=";") + ";;\r\n",
+    "tabs.tsv": as_csv(delimiter="\t"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(tmp_path, name):
+    assert load(tmp_path, name, FILES[name]).to_list() == ROWS
+
+
+def test_parquet_and_folders(tmp_path):
+    Dataset.from_list(ROWS).to_parquet("data/train-0.parquet")
+    Dataset.from_list(ROWS[:1]).to_parquet("data/test-0.parquet")
+    DatasetDict(train=Dataset.from_list(ROWS), test=Dataset.from_list(ROWS[:1])).save_to_disk("saved")
+    for source in ("data", "saved"):
+        assert load_preferences(source).to_list() == ROWS
+        assert load_preferences(source, split="test").to_list() == ROWS[:1]
+
+
+def test_a_hub_id_goes_to_datasets(monkeypatch):
+    hub = {("someone/pairs", None, "train_prefs"): Dataset.from_list(ROWS)}
+    monkeypatch.setattr("trl_dpo_ext.data.load.load_dataset", lambda path, name, split: hub[path, name, split])
+    assert load_preferences("someone/pairs", split="train_prefs").to_list() == ROWS
+
+
+def test_columns_are_mapped_and_others_kept(tmp_path):
+    content = json.dumps([{"q": "Hi", "j": "a", "k": "b", "id": 4}])
+    data = load(tmp_path, "x.json", content, columns={"prompt": "q", "chosen": "j", "rejected": "k"})
+    assert data.to_list() == [{"prompt": "Hi", "chosen": "a", "rejected": "b", "id": 4}]
+
+
+def test_transcripts_become_chats(tmp_path):
+    opening = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Well?\n\nAssistant:"
+    (row,) = load(tmp_path, "x.jsonl", json.dumps({"chosen": opening + " Yes", "rejected": opening + " "}))
+    assert [(turn["role"], turn["content"]) for turn in row["prompt"]] == [
+        ("user", "Hi"),
+        ("assistant", "Hello"),
+        ("user", "Well?"),
+    ]
+    assert [row[side] for side in ("chosen", "rejected")] == [
+        [{"role": "assistant", "content": text}] for text in ("Yes", "")
+    ]
+
+
+def test_tool_calls_keep_their_own_keys(tmp_path):
+    def call(**arguments):
+        return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+    said = [{"role": "assistant", "content": "1.50"}]
+    rows = [
+        {"prompt": [{"role": "user", "content": "Go"}], "chosen": c, "rejected": said}
+        for c in (said, call(a=1), call(b="2"))
+    ]
+    data = load(tmp_path, "x.json", json.dumps(rows))
+    assert list(data) == rows
+    tokens = prepare(data, tiny.tokenizer(), Limits(None), "train")[0][2]["chosen_ids"]
+    assert tiny.tokenizer().decode(tokens) == '[{"function": {"name": "f", "arguments": {"b": "2"}}}]</s>'
+
+
+def test_tokens_are_cached_until_the_file_changes(tmp_path, monkeypatch):
+    def tokenized():
+        return prepare(load_preferences("x.jsonl"), tiny.tokenizer(), Limits(None), "train")[0]
+
+    (tmp_path / "x.jsonl").write_text(LINES)
+    first = tokenized()
+    with monkeypatch.context() as patch:
+        patch.setattr("trl_dpo_ext.data.prepare.tokenize_rows", None)
+        assert tokenized().to_list() == first.to_list()
+    (tmp_path / "x.jsonl").write_text(LINES.replace("007", "0008"))
+    assert tokenized()[0]["chosen"] == "0008"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("x.jsonl", LINES + '{"prompt": ', "line 4: not valid JSON"),
+        ("x.jsonl", LINES + '{"prompt": "a", "chosen": "b"}', "Row 3: "),
+        ("x.jsonl", "", "no rows"),
+        ("x.json", "[1]", "Row 0 is 1"),
+        ("x.csv", as_csv().encode("cp1252"), "not UTF-8"),
+        ("x.csv", as_csv().encode("utf-16"), "not UTF-8"),
+        ("x.csv", "My pairs\n" + as_csv(), "first line"),
+        ("x.csv", as_csv() + "a,b,c,d\n", "line 6: 4 cells under 3"),
+        ("x.csv", as_csv() + 'a,b,"c\n', "line 6"),
+        ("x.xlsx", "PK", "unknown file type"),
+    ],
+)
+def test_bad_files_name_the_cause(tmp_path, name, content, message):
+    with pytest.raises(DataError, match=message):
+        load(tmp_path, name, content)

@@ -1,0 +1,191 @@
+import json
+
+import pytest
+import tiny
+from datasets import Dataset
+
+from trl_dpo_ext.data.check import marked_example
+from trl_dpo_ext.data.groups import group_from_row
+from trl_dpo_ext.data.layouts import DataError
+from trl_dpo_ext.data.prepare import Limits, prepare
+
+IDS = ["prompt_ids", "chosen_ids", "rejected_ids"]
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+ASK, GOOD, BAD, SYSTEM = (
+    turn("user", "Hi?"),
+    turn("assistant", "Yes"),
+    turn("assistant", "No"),
+    turn("system", "Be kind"),
+)
+CHAT = {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]}
+PLAIN = {"prompt": "Hi?", "chosen": "Yes", "rejected": "No"}
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+
+
+def prepared(rows, max_length=1024, tokenizer=None):
+    return prepare(Dataset.from_list(rows), tokenizer or tiny.tokenizer(), Limits(max_length), "train")
+
+
+def texts(row):
+    return [tiny.tokenizer().decode(prepared([row])[0][0][name]) for name in IDS]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        PLAIN,
+        CHAT,
+        CHAT | {"tools": json.dumps(TOOLS)},
+        CHAT | {"tools": TOOLS},
+        CHAT | {"chat_template_kwargs": {"tools": TOOLS}},
+        {"prompt": "<s>Hi", "chosen": "", "rejected": "é</s>"},
+        {"chosen": "The sky is blue", "rejected": "The sky is green"},
+        {"chosen": "The sky is blue", "rejected": "The sky is black"},
+        {"chosen": "The sky", "rejected": "The sky is"},
+        {"chosen": [SYSTEM, ASK, GOOD, ASK, GOOD], "rejected": [SYSTEM, ASK, GOOD, ASK, BAD]},
+        {"chosen": [ASK, GOOD], "rejected": [ASK, GOOD]},
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_rows_that_trl_reads_correctly_give_its_tokens(row, stream):
+    data = Dataset.from_list([row])
+    theirs = tiny.build(None, tiny.model(), data, stock=True).train_dataset[0]
+    ours = next(
+        iter(prepare(data.to_iterable_dataset() if stream else data, tiny.tokenizer(), Limits(1024), "train")[0])
+    )
+    assert [ours[name] for name in IDS] == [theirs[name] for name in IDS]
+
+
+def sharegpt(role, value):
+    return {"from": role, "value": value}
+
+
+@pytest.mark.parametrize(
+    ("row", "same_as"),
+    [
+        ({"prompt": "Hi?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "messages": [ASK, GOOD]}, CHAT),
+        ({"prompt": [ASK], "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, CHAT),
+        ({"prompt": "Hi?", "chosen": [GOOD], "rejected": [BAD]}, CHAT),
+        ({"prompt": [ASK], "chosen": "Yes", "rejected": "No"}, CHAT),
+        (
+            {
+                "conversations": [sharegpt("human", "Hi?")],
+                "chosen": sharegpt("gpt", "Yes"),
+                "rejected": sharegpt("gpt", "No"),
+            },
+            CHAT,
+        ),
+        (
+            {"input": {"messages": [ASK], "tools": TOOLS}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
+            CHAT | {"tools": TOOLS},
+        ),
+        ({"instruction": "Hi?", "input": "", "chosen": "Yes", "rejected": "No"}, CHAT),
+        (
+            {"instruction": "Hi?", "input": "x", "chosen": "Yes", "rejected": "No"},
+            CHAT | {"prompt": [turn("user", "Hi?\n\nx")]},
+        ),
+        ({"system": "Be kind", "question": "Hi?", "chosen": "Yes", "rejected": "No"}, CHAT | {"prompt": [SYSTEM, ASK]}),
+        ({"question": "Hi?", "chosen": "Yes", "rejected": "No"}, PLAIN),
+        ({"Prompt": "Hi?", " CHOSEN": "Yes", "Rejected": "No"}, PLAIN),
+    ],
+)
+def test_other_layouts(row, same_as):
+    assert texts(row) == texts(same_as)
+
+
+def test_answers_without_a_prompt_are_whole_and_fully_scored():
+    expected = ["<s>", "Yes it is </s>", "No it is not</s>"]
+    row = {"chosen": "Yes it is ", "rejected": "No it is not"}
+    assert texts(row) == texts(row | {"prompt": ""}) == expected
+
+
+def test_tokenized_rows_are_used_as_they_are():
+    row = {"prompt_ids": [5, 6], "chosen_ids": [7], "rejected_ids": [8, 9]}
+    policy = tiny.model()
+    (scores,) = tiny.build(policy, data=Dataset.from_list([row])).score([row])
+    assert scores["rejected_logps"] == pytest.approx(tiny.one_logp(policy, [5, 6], [8, 9]).item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("last_turn_differs", [False, True])
+def test_only_the_assistants_tokens_are_scored(last_turn_differs):
+    tokenizer = tiny.tokenizer()
+    if last_turn_differs:
+        marker = "{% if loop.last and m.role == 'assistant' %}(think){% endif %}{{ m.content"
+        tokenizer.chat_template = tiny.TEMPLATE.replace("{{ m.content", marker)
+    data, _ = prepared([CHAT | {"chosen": [turn("assistant", "call"), turn("tool", "42"), GOOD]}], tokenizer=tokenizer)
+    last = "(think)Yes" if last_turn_differs else "Yes"
+    expected = f"<s>assistant\n[[call</s>]]<s>tool\n42</s><s>assistant\n[[{last}</s>]]\n"
+    assert expected in marked_example(group_from_row(data[0], None), tokenizer)
+    assert tiny.build().score(data)[0]["chosen_tokens"] == len("call") + len(last) + 2
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([PLAIN, PLAIN | {"chosen": None}], "Row 1: `chosen` is missing"),
+        ([CHAT, CHAT | {"prompt": None}], "Row 1: `prompt` is missing"),
+        ([CHAT, CHAT | {"rejected": [turn("assistant", None)]}], "Row 1: a message in `rejected` has no content"),
+        ([CHAT, CHAT | {"rejected": []}], "Row 1: an answer is an empty list"),
+        ([], "no rows"),
+        ([PLAIN | {"prompt": "x" * 2000}], "No row of the train dataset is left.*prompt fills max_length"),
+        ([PLAIN | {"chosen": "x" * 2_000_001}], "Row 0: .*limit of 2,000,000"),
+        ([{"a": 1, "b": 2}], r"Unknown layout, with the columns \['a', 'b'\]"),
+        ([{"messages": [ASK], "label": True}], "not pairs"),
+        ([{"task": "Say yes", "chosen": "Yes", "rejected": "No"}], r"no prompt.*\['task'\]"),
+        ([{"prompt": "p", "completions": ["a", "b"], "scores": [1]}], "Row 0: `scores` must be a list with one number"),
+        ([{"prompt_ids": [5], "chosen_ids": [999], "rejected_ids": [6]}], "Row 0: .*outside the model's vocabulary"),
+        ([PLAIN | {"ref_chosen_logps": None, "ref_rejected_logps": -1.0}], "Row 0: `ref_chosen_logps` is None"),
+        ([PLAIN, PLAIN | {"chosen": "x" * 300}], "Row 1: .*max_length=1024, and the model has 256 positions"),
+    ],
+)
+def test_errors_give_the_row_and_the_cause(rows, message):
+    with pytest.raises(DataError, match=message):
+        tiny.build(tiny.model("gpt2"), data=Dataset.from_list(rows))
+
+
+def test_a_chat_that_the_template_refuses_is_named():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = (
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no system') }}{% endif %}" + tiny.TEMPLATE
+    )
+    with pytest.raises(DataError, match="Row 1: the chat template refuses it .no system"):
+        prepared([CHAT, CHAT | {"prompt": [SYSTEM, ASK]}], tokenizer=tokenizer)
+
+
+def test_the_check_counts_everything():
+    rows = [
+        PLAIN,
+        PLAIN,
+        PLAIN | {"chosen": "No", "rejected": "Yes"},
+        {"prompt": "a", "chosen": "same", "rejected": "same"},
+        {"prompt": "b", "chosen": "0123456789x", "rejected": "0123456789y"},
+        PLAIN | {"prompt": "p" * 10},
+    ]
+    data, check = prepared(rows, max_length=10)
+    assert data["_row"] == [0, 1, 2, 3, 4]
+    assert {finding: found.tolist() for finding, found in check.findings(prepared(rows[3:4])[1]).items()} == {
+        "dropped, as the prompt fills max_length": [5],
+        "dropped, as all scores are tied": [],
+        "cut at max_length": [4],
+        "with an answer that lost its end token": [4],
+        "with identical answers": [3, 4],
+        "contradicted by another row": [0, 1, 2],
+        "repeating an earlier row": [1],
+        "with a prompt that is also in the training data": [3],
+    }
+    # Of 3 * 13 + 12 + 20 tokens, 3 * 10 + 6 + 10 are distinct.
+    assert (
+        "5 of 6 rows kept, 5 pairs. The chosen answer is the longer in 40%. Sharing prefixes saves 35%" in check.text()
+    )
+
+
+def test_the_trainer_prints_the_check(capsys):
+    tiny.build(
+        data=Dataset.from_list([PLAIN | {"prompt": "p" * 40 * (i < 49) + str(i)} for i in range(100)]), max_length=40
+    )
+    assert "49 dropped, as the prompt fills max_length" in capsys.readouterr().out

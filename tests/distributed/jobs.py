@@ -1,0 +1,160 @@
+"""What each rank runs."""
+
+import math
+import os
+import signal
+
+import tiny
+import torch
+import transformers
+from ranks import zero
+
+from trl_dpo_ext import DPOConfig, DPOTrainer, SampleAnswersCallback
+from trl_dpo_ext.distributed import gathered_state_dict, local_part
+
+# With nine rows the last batch of each epoch is short, and one rank has nothing in it.
+STEPS = {"max_steps": 4, "learning_rate": 0.2, "per_device_eval_batch_size": 2}
+TRAIN, HELD_OUT = 9, 7
+
+
+def build(stage, size=2, accumulation=1, adapter=None, model="model", cls=DPOTrainer, deepspeed=None, **changes):
+    """Steps of four pairs, however they are split. With `size` 1 and no stage, a plain single process."""
+    launch = zero(stage, **deepspeed or {}) if size > 1 or stage else {"use_cpu": True}
+    split = {"per_device_train_batch_size": 4 // size // accumulation, "gradient_accumulation_steps": accumulation}
+    args = DPOConfig(**tiny.settings(**STEPS | split | launch | changes))
+    policy = transformers.AutoModelForCausalLM.from_pretrained(model)
+    if adapter:
+        import peft
+
+        policy = peft.PeftModel.from_pretrained(policy, adapter, is_trainable=True)
+    data = {"train_dataset": tiny.pairs(TRAIN), "eval_dataset": tiny.pairs(HELD_OUT, 1)}
+    return cls(policy, args=args, processing_class=tiny.tokenizer(), **data)
+
+
+def trained_weights(trainer):
+    names = [name for name, parameter in trainer.model.named_parameters() if parameter.requires_grad]
+    state = gathered_state_dict(trainer.model, keep=True)
+    return torch.cat([state[name].flatten().float() for name in names])
+
+
+def figures(log):
+    return {name: value for name, value in log.items() if not name.endswith(("runtime", "second", "flos", "grad_norm"))}
+
+
+def held(model):
+    return sum(local_part(p).numel() + (local_part(p) is not p) * p.data.numel() for p in model.parameters())
+
+
+def outcome(trainer):
+    return {"weights": trained_weights(trainer), "logs": [figures(log) for log in trainer.state.log_history]}
+
+
+def whole_life(options):
+    """Evaluate, train with checkpoints, load the best model, score and save."""
+    every = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+    trainer = build(
+        **every, load_best_model_at_end=True, metric_for_best_model="bt/nll", greater_is_better=None, **options
+    )
+    result = {"reference": trainer.ref_model and held(trainer.ref_model), "first": figures(trainer.evaluate())}
+    trainer.train()
+    engine = trainer.model_wrapped
+    result |= outcome(trainer) | {"engine": type(engine).__name__, "policy": held(trainer.model)}
+    result["reference_after"] = None if options.get("adapter") else held(trainer._reference.source.module)
+    if options["stage"]:
+        groups = engine.optimizer.optimizer.param_groups
+        flat = (
+            engine.optimizer.fp32_partitioned_groups_flat if options["stage"] == 3 else [g["params"][0] for g in groups]
+        )
+        result |= {"stage": engine.zero_optimization_stage(), "optimized": sum(p.numel() for p in flat)}
+    result["margins"] = trainer.score(tiny.pairs(5, 2))["margin"][:] + trainer.score(tiny.pairs(1, 3))["margin"][:]
+    trainer.save_model(f"final-{options.get('size', 2)}")
+    return result
+
+
+def train(options, resume=None):
+    trainer = build(**options)
+    trainer.train(resume)
+    return outcome(trainer)
+
+
+class Dies(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 3 and args.process_index == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed(options):
+    trainer = build(**options)
+    trainer.add_callback(Dies())
+    trainer.train()
+
+
+def uneven(options):
+    """Ranks differ in their number of packs, and only the first finds scores on its disk."""
+    from trl_dpo_ext import assembly
+    from trl_dpo_ext.packing import Budget
+
+    assembly.pack_budget = lambda *_: Budget(60, 60, 45)
+    trainer = build(**options)
+    if trainer.args.process_index == 1:
+        trainer._reference.store._find = lambda key: None
+    trainer.train()
+    return outcome(trainer)
+
+
+def two_models_in_turn(stage):
+    losses = []
+    for name in ("model", "other"):
+        trainer = build(stage, model=name, precompute_ref_log_probs=True, max_steps=1)
+        trainer.train()
+        losses.append(trainer.state.log_history[0]["loss"])
+    return losses, trainer.train_dataset["ref_chosen_logps"][:]
+
+
+def poisoned(stage):
+    class Poisoned(DPOTrainer):
+        def dpo_loss(self, policy, reference):
+            return super().dpo_loss(policy, reference) * (math.nan if self.args.process_index else 1)
+
+    trainer = build(stage, cls=Poisoned)
+    before = trained_weights(trainer)
+    try:
+        trainer.train()
+    except FloatingPointError as error:
+        return str(error), torch.equal(before, trained_weights(trainer))
+    return None
+
+
+def sampled(options):
+    trainer = build(eval_strategy="steps", eval_steps=2, **options)
+    callback = SampleAnswersCallback(trainer, ["Q0: a", "Q1: bcd", "e"], max_new_tokens=4)
+    trainer.add_callback(callback)
+    trainer.evaluate()
+    trainer.train()
+    return [(row["answer"], row["kl"]) for row in callback.history]
+
+
+def unconnected():
+    import trl
+
+    DPOTrainer(tiny.model(), args=trl.DPOConfig(**tiny.settings(use_cpu=False)), processing_class=tiny.tokenizer())
+
+
+def fsdp2(options):
+    """Accelerate turns FSDP into DDP on a CPU, so its choice is overruled here. The sharding itself is PyTorch's."""
+    import accelerate
+
+    initialise = accelerate.state.AcceleratorState.__init__
+
+    def as_fsdp(self, *args, fsdp_plugin=None, **kwargs):
+        initialise(self, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+
+    accelerate.state.AcceleratorState.__init__ = as_fsdp
+    trainer = build(None, fsdp=True, fsdp_config={"version": 2}, eval_strategy="steps", eval_steps=2, **options)
+    trainer.train()
+    return outcome(trainer) | {
+        "policy": held(trainer.model),
+        "reference": trainer.ref_model and held(trainer.ref_model),
+    }

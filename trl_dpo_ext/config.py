@@ -1,0 +1,128 @@
+"""`DPOConfig`, and the checks of any config that the trainer is given."""
+
+import difflib
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+import torch
+import trl
+from transformers.utils import is_torch_xla_available
+
+from .legacy import refuse_old_options
+from .losses import DIVERGENCES, LOSSES, SMOOTHED
+from .notices import notify
+
+REF_SHARDINGS = ("zero3", "offload", "none")
+LOWER_IS_BETTER = ("bt/nll", "bt/brier", "bt/ece", "bt/chosen_fell", "bt/tie_rate")
+
+
+@dataclass
+class DPOConfig(trl.DPOConfig):
+    """Every option of `trl.DPOConfig`, and three more.
+
+    Unless `activation_checkpointing` is set, layers are recomputed only for packs that would not fit otherwise.
+    """
+
+    prefix_tree: bool = field(
+        default=True,
+        metadata={"help": "Share prefixes wherever that is exact. False uses the padded layout for every model."},
+    )
+    ref_store: str | None = field(
+        default=None,
+        metadata={"help": "The folder for reference scores, or 'off'. By default, under the Hugging Face cache."},
+    )
+    ref_sharding: str = field(
+        default="zero3",
+        metadata={
+            "help": "Under DeepSpeed: shard the reference ('zero3'), keep its shards in host memory ('offload'), or "
+            "keep it whole on every rank ('none', for stages up to 2).",
+            "choices": REF_SHARDINGS,
+        },
+    )
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        refuse_old_options(kwargs.keys() - {option.name for option in fields(cls)})
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        self._recompute_as_needed = self.activation_checkpointing is None and self.gradient_checkpointing is None
+        if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(LOWER_IS_BETTER):
+            self.greater_is_better = False
+        if not (self.use_cpu or torch.accelerator.is_available() or is_torch_xla_available()):
+            notify("no GPU was found, so this runs on the CPU.")
+            self.use_cpu = True
+        super().__post_init__()
+
+
+def option(args: Any, name: str) -> Any:
+    """One of our options, which a plain `trl.DPOConfig` leaves at its default."""
+    return getattr(args, name, getattr(DPOConfig, name))
+
+
+def recompute_setting(args: Any) -> bool | None:
+    """The user's choice of activation checkpointing, or None if it is left to us."""
+    if not args.activation_checkpointing:
+        return False
+    return None if getattr(args, "_recompute_as_needed", False) else True
+
+
+def _one_of(name: str, value: str, known: Any) -> None:
+    if value not in known:
+        hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(str(value), known, 1))
+        raise ValueError(f"Unknown `{name}` {value!r}.{hint} The choices are {sorted(known)}.")
+
+
+def validate(args: Any, own_loss: bool) -> None:
+    """Refuse settings that are wrong or would be ignored. `own_loss`: a subclass may give options its own meaning."""
+    names = args.loss_type
+    for name in names:
+        _one_of("loss_type", name, LOSSES)
+    _one_of("f_divergence_type", args.f_divergence_type, DIVERGENCES)
+    _one_of("truncation_mode", args.truncation_mode, ("keep_start", "keep_end"))
+    _one_of("ref_sharding", option(args, "ref_sharding"), REF_SHARDINGS)
+    rules = {
+        "loss_type": (len(names) > 0, "name at least one loss"),
+        "loss_weights": (all(map(math.isfinite, args.loss_weights or [])), "be finite"),
+        "beta": (0 < args.beta < math.inf, "be above 0; 0.1 is usual"),
+        "label_smoothing": (0 <= args.label_smoothing < 0.5, "be at least 0 and below 0.5"),
+        "ld_alpha": (args.ld_alpha is None or 0 <= args.ld_alpha <= 1, "be from 0 to 1, or None"),
+        "discopop_tau": (args.discopop_tau > 0, "be above 0"),
+        "max_length": (args.max_length is None or args.max_length > 1, "be at least 2, or None"),
+        "ref_model_mixup_alpha": (0 <= args.ref_model_mixup_alpha <= 1, "be from 0 to 1"),
+        "ref_model_sync_steps": (args.ref_model_sync_steps > 0, "be at least 1"),
+        "label_smoothing_factor": (not args.label_smoothing_factor, "be 0; DPO's option is `label_smoothing`"),
+    }
+    for name, (holds, remedy) in rules.items():
+        if not holds:
+            raise ValueError(f"`{name}` is {getattr(args, name)!r}, but must {remedy}.")
+    if args.label_smoothing and SMOOTHED.isdisjoint(names) and not own_loss:
+        raise ValueError(f"`label_smoothing` has no meaning for {names}. Remove it, or use one of {sorted(SMOOTHED)}.")
+    if "plackett_luce" in names and args.ld_alpha is not None:
+        raise ValueError("`ld_alpha` is defined for pairs, and 'plackett_luce' compares whole rankings. Remove one.")
+    if args.sync_ref_model and args.precompute_ref_log_probs:
+        raise ValueError("`sync_ref_model` would make the scores of `precompute_ref_log_probs` stale. Turn one off.")
+    if args.greater_is_better and (args.metric_for_best_model or "").endswith(LOWER_IS_BETTER):
+        notify(f"lower is better for {args.metric_for_best_model}, so `greater_is_better` is set to False.")
+        args.greater_is_better = False
+    if args.accelerator_config.dispatch_batches:
+        notify("`dispatch_batches` is off: each rank reads its own rows, and they are then spread by cost.")
+    args.accelerator_config.dispatch_batches = False
+
+
+def note_idle_options(args: Any, tree: bool) -> None:
+    """Say which of the user's options have nothing to act on."""
+    idle = {
+        "pad_to_multiple_of": (tree and args.pad_to_multiple_of not in (None, "auto"), "the tree has no padding"),
+        "padding_free": (args.padding_free and not tree, "this model needs the padded layout"),
+        "precompute_ref_batch_size": (args.precompute_ref_batch_size, "packs are sized from the free memory"),
+        "f_alpha_divergence_coef": (
+            args.f_alpha_divergence_coef != 0.5 and args.f_divergence_type != "alpha_divergence",
+            "`f_divergence_type` is not 'alpha_divergence'",
+        ),
+        "discopop_tau": (args.discopop_tau != 0.05 and "discopop" not in args.loss_type, "no loss uses it"),
+        "ref_sharding": (option(args, "ref_sharding") != "zero3" and not args.deepspeed_plugin, "DeepSpeed is off"),
+    }
+    for name, (applies, cause) in idle.items():
+        if applies:
+            notify(f"`{name}` has no effect, since {cause}.")

@@ -1,0 +1,105 @@
+"""The data check: facts about each row, and what they add up to."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .groups import Group, hash_tokens
+
+
+class Facts(NamedTuple):
+    """What the check needs to know of a row. Integers, so that they are cached as a column beside its tokens."""
+
+    prompt: int
+    content: int
+    mirrored: int  # `content` of the same row with its preference reversed.
+    no_room: int
+    undecided: int
+    cut: int
+    lost_end: int
+    pairs: int
+    identical: int
+    chosen_longer: int
+    tokens: int
+    distinct: int
+
+
+def facts_of(
+    group: Group, prompt_length: int, answer_lengths: list[int], max_length: int | None, keep_end: bool
+) -> Facts:
+    hashes = np.array([hash_tokens(tokens) for tokens in group.sequences])
+    pairs = hashes[np.array(group.pairs, np.int64).reshape(-1, 2)]
+    too_long = sum(max_length is not None and prompt_length + length > max_length for length in answer_lengths)
+    return Facts(
+        prompt=group.prompt_id,
+        content=hash_tokens(pairs),
+        mirrored=hash_tokens(pairs[:, ::-1]),
+        no_room=not keep_end and max_length is not None and prompt_length >= max_length,
+        undecided=not group.pairs,
+        cut=too_long > 0,
+        lost_end=0 if keep_end else too_long,
+        pairs=len(group.pairs),
+        identical=sum(hashes[c] == hashes[r] for c, r in group.pairs),
+        chosen_longer=sum(answer_lengths[c] > answer_lengths[r] for c, r in group.pairs),
+        tokens=sum(len(group.sequences[c]) + len(group.sequences[r]) for c, r in group.pairs),
+        distinct=group.distinct,
+    )
+
+
+@dataclass
+class DataCheck:
+    """The findings on one dataset."""
+
+    name: str
+    facts: np.ndarray  # A record array with the fields of `Facts`, one record for each of the user's rows.
+
+    @property
+    def kept(self) -> np.ndarray:
+        return (self.facts["no_room"] == 0) & (self.facts["undecided"] == 0)
+
+    def findings(self, trained_on: "DataCheck | None" = None) -> dict[str, np.ndarray]:
+        """The numbers of the rows that each finding applies to."""
+        facts, kept = self.facts, self.kept
+        repeated = kept.copy()
+        repeated[np.flatnonzero(kept)[np.unique(facts["content"][kept], return_index=True)[1]]] = False
+        contradicted = np.isin(facts["mirrored"], facts["content"][kept]) & (facts["mirrored"] != facts["content"])
+        flags = {
+            "dropped, as the prompt fills max_length": facts["no_room"] > 0,
+            "dropped, as all scores are tied": (facts["undecided"] > 0) & (facts["no_room"] == 0),
+            "cut at max_length": kept & (facts["cut"] > 0),
+            "with an answer that lost its end token": kept & (facts["lost_end"] > 0),
+            "with identical answers": kept & (facts["identical"] > 0),
+            "contradicted by another row": kept & contradicted,
+            "repeating an earlier row": repeated,
+        }
+        if trained_on is not None:
+            seen = trained_on.facts["prompt"][trained_on.kept]
+            flags["with a prompt that is also in the training data"] = kept & np.isin(facts["prompt"], seen)
+        return {finding: np.flatnonzero(rows) for finding, rows in flags.items()}
+
+    def text(self, trained_on: "DataCheck | None" = None, row_numbers: int = 0) -> str:
+        kept = self.facts[self.kept]
+        pairs = kept["pairs"].sum()
+        lines = [
+            f"{self.name} data: {len(kept):,} of {len(self.facts):,} rows kept, {pairs:,} pairs. The chosen answer is "
+            f"the longer in {kept['chosen_longer'].sum() / pairs:.0%}. Sharing prefixes saves "
+            f"{1 - kept['distinct'].sum() / kept['tokens'].sum():.0%} of the tokens."
+        ]
+        for finding, rows in self.findings(trained_on).items():
+            if len(rows):
+                shown = ", ".join(map(str, rows[:row_numbers])) + (", ..." if len(rows) > row_numbers else "")
+                lines.append(f"  {len(rows):,} {finding}" + (f": rows {shown}" if row_numbers else ""))
+        return "\n".join(lines)
+
+
+def marked_example(group: Group, tokenizer: Any) -> str:
+    """The group's first pair as text, with the scored tokens between double brackets."""
+    lines = []
+    for name, answer in zip(("chosen", "rejected"), group.pairs[0], strict=True):
+        tokens = group.sequences[answer]
+        scored = np.isin(np.arange(len(tokens)), group.scored[answer])
+        runs = np.split(np.arange(len(tokens)), np.flatnonzero(np.diff(scored)) + 1)
+        texts = [(tokenizer.decode(tokens[run].tolist()), scored[run[0]]) for run in runs]
+        lines.append(f"--- {name}\n" + "".join(f"[[{text}]]" if marked else text for text, marked in texts))
+    return "\n".join(lines)

@@ -1,0 +1,99 @@
+"""Micro-batches: TRL's padded tensors, with the same tokens beside them as a pack."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from trl.trainer.dpo_trainer import DataCollatorForPreference
+
+from .groups import ROW, Group, Pack, group_from_row, hash_tokens
+
+TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")
+REFERENCE_KEYS = ("ref_chosen_logps", "ref_rejected_logps")
+OWN_COLUMNS = (ROW, "chosen_mask", "rejected_mask", "completions_mask")
+
+
+def padded_order(groups: Sequence[Group]) -> list[tuple[int, int]]:
+    """(group, answer) for each row of a padded batch: every first answer, then every second, as in TRL."""
+    most = max(len(group.sequences) for group in groups)
+    return [(g, a) for a in range(most) for g, group in enumerate(groups) if a < len(group.sequences)]
+
+
+def pad_groups(groups: Sequence[Group], pad_token_id: int, multiple: int | None = None) -> dict[str, torch.Tensor]:
+    order = padded_order(groups)
+    width = max(group.longest for group in groups)
+    width += -width % (multiple or 1)
+    ids = np.full((len(order), width), pad_token_id, np.int64)
+    attention, completion = np.zeros_like(ids), np.zeros_like(ids)
+    for line, (g, a) in enumerate(order):
+        tokens = groups[g].sequences[a]
+        ids[line, : len(tokens)] = tokens
+        attention[line, : len(tokens)] = 1
+        completion[line, groups[g].scored[a]] = 1
+    return dict(zip(TOKEN_KEYS, map(torch.from_numpy, (ids, attention, completion)), strict=True))
+
+
+def pack_from_tensors(batch: Mapping[str, Any]) -> Pack:
+    """Read the groups back from a batch in TRL's layout: chosen sequences first, then rejected."""
+    if missing := [key for key in TOKEN_KEYS if key not in batch]:
+        raise ValueError(
+            f"The batch has the keys {list(batch)} and lacks {missing}. A data collator must return what "
+            "`trl.trainer.dpo_trainer.DataCollatorForPreference` returns, and may add keys."
+        )
+    tensors = {key: value for key, value in batch.items() if key != "pack"}
+    ids, attention, completion = (batch[key].cpu().numpy() for key in TOKEN_KEYS)
+    right_padded = attention.ndim == 2 and (attention[:, :-1] >= attention[:, 1:]).all()
+    verbatim = not right_padded or not set(tensors) <= {*TOKEN_KEYS, *REFERENCE_KEYS}
+    lengths = attention.sum(1) if right_padded else np.full(len(ids), ids.shape[1])
+    sequences = [line[:length].astype(np.int32) for line, length in zip(ids, lengths, strict=True)]
+    scored = [np.flatnonzero(mask[1:length]) + 1 for mask, length in zip(completion, lengths, strict=True)]
+    count = len(ids) // 2
+    groups = []
+    for i in range(count):
+        prompt = sequences[i][: scored[i][0] if len(scored[i]) else None]
+        group = Group(sequences[i::count], scored[i::count], [(0, 1)], prompt_id=hash_tokens(prompt))
+        group.storable = not verbatim
+        if all(key in batch for key in REFERENCE_KEYS):
+            group.reference = np.array([[float(batch[key][i]) for key in REFERENCE_KEYS]], np.float32)
+        groups.append(group)
+    return Pack(groups, tensors, verbatim)
+
+
+def pack_of(batch: Mapping[str, Any], reread: bool = False) -> Pack:
+    """The pack of a batch. With `reread`, edits that a subclass made to the tensors win over the attached pack."""
+    pack: Pack | None = batch.get("pack")
+    if pack is None:
+        return pack_from_tensors(batch)
+    if not reread or "input_ids" not in batch or any(group.pairs != [(0, 1)] for group in pack.groups):
+        return pack
+    fresh = pack_from_tensors(batch)
+    if len(fresh.groups) == len(pack.groups):
+        fresh.mean_chosen_length = pack.mean_chosen_length
+        for old, new in zip(pack.groups, fresh.groups, strict=True):
+            new.row, new.filler = old.row, old.filler
+            if new.digest == old.digest and new.reference is None:
+                new.reference = old.reference
+    return fresh
+
+
+@dataclass
+class PackCollator:
+    """Wraps the trainer's collator, and adds the key "pack". The pack stays on the host, so planning needs no sync."""
+
+    collator: Callable[[list[dict[str, Any]]], Mapping[str, Any]]
+
+    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        stock = self.collator
+        if type(stock) is DataCollatorForPreference:
+            groups = [group_from_row(row, stock.max_length, stock.truncation_mode == "keep_end") for row in rows]
+            return {**pad_groups(groups, stock.pad_token_id, stock.pad_to_multiple_of), "pack": Pack(groups)}
+        if "completions_ids" in rows[0]:
+            raise ValueError("A custom `data_collator` takes pairs. Remove it, or write the ranked rows out as pairs.")
+        batch = self.collator([{key: value for key, value in row.items() if key not in OWN_COLUMNS} for row in rows])
+        pack = pack_from_tensors(batch)
+        if len(pack.groups) == len(rows):
+            for group, row in zip(pack.groups, rows, strict=True):
+                group.row = int(row.get(ROW, -1))
+        return {**batch, "pack": Pack(pack.groups, verbatim=pack.verbatim)}

@@ -1,0 +1,34 @@
+"""Writes a score table to a file."""
+
+import csv
+import json
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+FORMATS = (".parquet", ".jsonl", ".csv")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    # A spreadsheet would run these as formulas. The apostrophe is its own mark for text.
+    formula = isinstance(value, str) and (
+        value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+    )
+    return f"'{value}" if formula else value
+
+
+def write_table(table: Dataset, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        table.to_parquet(path)
+    elif path.suffix == ".jsonl":
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in table)
+    else:
+        with path.open("w", encoding="utf-8-sig", newline="") as file:
+            writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+            writer.writerow(map(_cell, table.column_names))
+            writer.writerows(map(_cell, row.values()) for row in table)

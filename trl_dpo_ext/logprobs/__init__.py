@@ -1,0 +1,1 @@
+"""From a pack of token groups to log-probabilities."""

@@ -1,0 +1,79 @@
+"""Which models the prefix tree is exact for.
+
+This is a list and not a numerical probe: a hybrid that leaks between branches can differ by less than sound bf16 does.
+"""
+
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+
+# Each has a test against one sequence at a time, at lengths past its window.
+TREE_FAMILIES = frozenset(
+    {
+        "cohere", "deepseek_v3", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "granite", "llama",
+        "mistral", "mixtral", "olmo2", "opt", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+    }
+)  # fmt: skip
+# These change each token's activations by itself. Prompt tuning and the like see the row as one sequence.
+TOKENWISE_ADAPTERS = frozenset({"LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "LN_TUNING"})
+
+
+def language_model(model: Any) -> Any:
+    """The transformers model inside the wrappers of DDP, DeepSpeed, `torch.compile` and PEFT."""
+    while (inner := model._modules.get("_orig_mod", model._modules.get("module"))) is not None:
+        model = inner
+    return model.get_base_model() if is_peft_model(model) else model
+
+
+def is_listed(model: Any) -> bool:
+    base = language_model(model)
+    stock = type(base.base_model).__module__.startswith(("transformers.models.", "torch.distributed."))
+    return base.config.model_type in TREE_FAMILIES and stock
+
+
+def rope_depends_on_batch(config: Any, max_length: int | None) -> bool:
+    """Dynamic RoPE and LongRoPE change every position's angles once the longest one passes a threshold."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
+        kind = rope.get("rope_type") or ""
+        if kind == "longrope" or "dynamic" in kind:
+            original = rope.get("original_max_position_embeddings") if kind == "longrope" else None
+            if max_length is None or max_length > (original or config.max_position_embeddings):
+                return True
+    return False
+
+
+def why_no_tree(model: Any) -> str | None:
+    """Why sharing prefixes would not be exact for this model, or None if it is."""
+    config = language_model(model).config
+    if not is_listed(model):
+        return f"{type(language_model(model)).__name__} is not among the families that the tree is proven for"
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+        return "the model's attention is not causal"
+    attention = config._attn_implementation or "eager"
+    if attention not in ("eager", "sdpa", "flex_attention") and "flash" not in attention:
+        return f"the model has its own attention function, {attention!r}"
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.peft_type not in TOKENWISE_ADAPTERS or getattr(adapter, "alora_invocation_tokens", None):
+            return f"the {adapter.peft_type.value} adapter depends on the whole sequence"
+    return None
+
+
+def keeps_attention_scores(config: Any) -> bool:
+    """Whether attention is written out, so that its memory grows with the square of the length."""
+    return bool(getattr(config, "attn_logit_softcapping", None)) or config.model_type in ("gpt_oss", "deepseek_v3")
+
+
+def position_limit(model: Any) -> int | None:
+    """The longest sequence, for models that look positions up in a table."""
+    base = language_model(model)
+    limit = getattr(base.config, "max_position_embeddings", None)
+    tables = [m for m in base.modules() if isinstance(m, torch.nn.Embedding) and m is not base.get_input_embeddings()]
+    learned = limit and any(0 <= table.num_embeddings - limit <= 2 for table in tables)
+    return limit if learned or base.config.model_type in ("gptj", "codegen", "ctrl") else None
+
+
+def vocabulary_size(model: Any) -> int:
+    weight = language_model(model).get_input_embeddings().weight
+    return getattr(weight, "ds_shape", weight.shape)[0]

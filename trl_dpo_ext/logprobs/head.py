@@ -1,0 +1,154 @@
+"""The output head, on scored tokens only and in chunks, so that no batch of logits ever exists."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+CHUNK_BYTES = 48 << 20
+# Up to this much of the softmax is kept for the backward pass, which saves computing it again.
+KEPT_BYTES = 192 << 20
+
+
+@dataclass(frozen=True)
+class Transform:
+    """What a model does to the output of its last linear layer."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+    vocabulary: int | None = None
+
+    @classmethod
+    def of(cls, config: Any) -> "Transform":
+        def first(*names: str) -> Any:
+            return next((value for name in names if (value := getattr(config, name, None)) is not None), None)
+
+        scale = first("logit_scale", "output_multiplier", "lm_head_multiplier")
+        if scale is None and (divisor := first("logits_scaling", "logits_mup_width_multiplier")):
+            scale = divisor if config.model_type == "hyperclovax" else 1 / divisor
+        cap = first("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+        return cls(1.0 if scale is None else scale, cap, first("unpadded_vocab_size"))
+
+
+class TokenScores(NamedTuple):
+    logps: Tensor
+    entropy: Tensor
+    mean_logits: Tensor
+    is_top1: Tensor
+    log_sum_sq: Tensor  # log of the sum of squared probabilities, for WPO.
+
+
+def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: Transform) -> Tensor:
+    logits = torch.nn.functional.linear(hidden, weight, bias).float()
+    if transform.scale != 1:
+        logits.mul_(transform.scale)
+    return logits.div_(transform.softcap).tanh_().mul_(transform.softcap) if transform.softcap else logits
+
+
+def _slope(logits: Tensor, transform: Transform) -> Tensor | float:
+    """The derivative of the logits by the linear layer's output."""
+    return transform.scale * (1 - (logits / transform.softcap) ** 2) if transform.softcap else transform.scale
+
+
+def _direction(probabilities: Tensor, targets: Tensor, slope: Tensor | float) -> Tensor:
+    """The derivative of each token's negative log-probability by the linear layer's output. Overwrites its input."""
+    probabilities[torch.arange(len(targets), device=targets.device), targets] -= 1
+    return probabilities if isinstance(slope, float) and slope == 1 else probabilities.mul_(slope)
+
+
+def _cast(weight: Tensor, bias: Tensor | None, like: Tensor, transform: Transform) -> tuple[Tensor, Tensor | None]:
+    used = slice(transform.vocabulary)
+    return weight[used].to(like.dtype), None if bias is None else bias[used].to(like.dtype)
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: Transform,
+        *flags: bool,
+    ) -> tuple[Tensor, ...]:
+        details, training = flags
+        w, b = _cast(weight, bias, hidden, transform)
+        ctx.rows, ctx.transform, ctx.kept = max(CHUNK_BYTES // (4 * len(w)), 128), transform, []
+        ctx.frozen = not any(ctx.needs_input_grad[1:3])
+        chunks, pulls = [], []
+        for h, t in zip(hidden.split(ctx.rows), targets.split(ctx.rows), strict=True):
+            logits = _logits(h, w, b, transform)
+            slope = _slope(logits, transform) if training else 1.0
+            entropy = mean = top1 = log_sum_sq = logits.new_zeros(len(h))
+            if details:
+                mean, top1 = logits.mean(-1), (logits.argmax(-1) == t).float()
+            logps = torch.log_softmax(logits, -1, out=logits)
+            chosen = logps.gather(1, t[:, None])[:, 0]
+            if details or training:
+                probabilities = logps.exp()
+            if details:
+                entropy = -logps.mul_(probabilities).sum(-1)
+                log_sum_sq = 2 * torch.linalg.vector_norm(probabilities, dim=-1).log()
+            chunks.append((chosen, entropy, mean, top1, log_sum_sq))
+            if training and ctx.frozen:
+                # A token's gradient is a scalar times this vector, so a frozen head is never needed again.
+                pulls.append(_direction(probabilities, t, slope).to(w.dtype) @ w)
+            elif training and (len(chunks) * ctx.rows * len(w) * w.element_size() <= KEPT_BYTES):
+                ctx.kept.append(_direction(probabilities, t, slope).to(w.dtype))
+        if training:
+            ctx.save_for_backward(*([torch.cat(pulls)] if ctx.frozen else [hidden, weight, bias, targets]))
+        outputs = tuple(torch.cat(parts) for parts in zip(*chunks, strict=True))
+        ctx.mark_non_differentiable(*outputs[1:])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        factor = -grad[:, None]
+        if ctx.frozen:
+            (pulls,) = ctx.saved_tensors
+            return (pulls * factor).to(pulls.dtype), *[None] * 6
+        hidden, weight, bias, targets = ctx.saved_tensors
+        w, b = _cast(weight, bias, hidden, ctx.transform)
+        grad_weight = torch.zeros(weight.shape, device=w.device)
+        grad_bias = None if bias is None else torch.zeros(bias.shape, device=w.device)
+        grad_hidden = []
+        for h, t, f in zip(hidden.split(ctx.rows), targets.split(ctx.rows), factor.split(ctx.rows), strict=True):
+            if ctx.kept:
+                direction = ctx.kept.pop(0)
+            else:
+                logits = _logits(h, w, b, ctx.transform)
+                slope = _slope(logits, ctx.transform)
+                direction = _direction(torch.softmax(logits, -1, out=logits), t, slope).to(w.dtype)
+            grad_hidden.append((direction @ w * f).to(h.dtype))
+            if w.dtype == torch.float32:
+                grad_weight[: len(w)].addmm_(direction.T, h * f)
+            else:
+                grad_weight[: len(w)] += direction.T @ (h * f).to(h.dtype)
+            if grad_bias is not None:
+                grad_bias[: len(w)] += f[:, 0] @ direction.float()
+        return torch.cat(grad_hidden), grad_weight, grad_bias, *[None] * 4
+
+
+def triton_scores(hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, transform: Transform) -> TokenScores:
+    """TRL's head, whose Triton kernels fuse the passes over the logits."""
+    from trl.kernels import ChunkedLogProbFunction
+
+    wanted = ("log_probs", "entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
+    options = 1.0, 32_768, transform.softcap, transform.scale, wanted, None, None, transform.vocabulary
+    logps, entropy, log_sum_sq, mean, top1, _ = ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *options)
+    return TokenScores(logps, entropy.detach(), mean.detach(), top1.float(), log_sum_sq.detach())
+
+
+@torch.compiler.disable
+def score_tokens(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform, details: bool = True
+) -> TokenScores:
+    """Scores of `targets` given `hidden`, shape (tokens, width). Without `details` only `logps` need be right."""
+    if hidden.is_cuda:
+        return triton_scores(hidden, weight, bias, targets, transform)
+    kind = hidden.device.type
+    hidden = hidden.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype)
+    with torch.autocast(kind, enabled=False):
+        return TokenScores(*_Head.apply(hidden, weight, bias, targets, transform, details, torch.is_grad_enabled()))

@@ -1,0 +1,198 @@
+"""DPO's loss and its variants. Each takes a `Comparison`, and returns one loss for each pair."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from .logprobs.pairs import PairLogps
+
+# f'(policy / reference) as a function of the log-ratio and of alpha, from f-DPO (arXiv 2309.16240).
+DIVERGENCES: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "reverse_kl": lambda logratio, _: logratio,
+    "forward_kl": lambda logratio, _: -torch.expm1(-logratio),
+    "js_divergence": lambda logratio, _: math.log(2) + logsigmoid(logratio),
+    "alpha_divergence": lambda logratio, alpha: (
+        logratio if abs(alpha - 1) < 1e-6 else torch.expm1(((alpha - 1) * logratio).clamp(max=80)) / (alpha - 1)
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The policy against the reference on some pairs, with the settings of the loss."""
+
+    policy: PairLogps
+    reference: PairLogps
+    beta: float = 0.1
+    label_smoothing: float = 0.0
+    divergence: str = "reverse_kl"
+    alpha: float = 0.5
+    tau: float = 0.05
+
+    @property
+    def chosen(self) -> Tensor:
+        """The chosen answer's implicit reward: beta * log(policy / reference), under the default divergence."""
+        return self._reward(self.policy.chosen_logps - self.reference.chosen_logps)
+
+    @property
+    def rejected(self) -> Tensor:
+        return self._reward(self.policy.rejected_logps - self.reference.rejected_logps)
+
+    @property
+    def margin(self) -> Tensor:
+        return self.chosen - self.rejected
+
+    @property
+    def margin_per_token(self) -> Tensor:
+        lengths = self.policy.chosen_lengths.clamp(min=1), self.policy.rejected_lengths.clamp(min=1)
+        return self.chosen / lengths[0] - self.rejected / lengths[1]
+
+    def _reward(self, logratio: Tensor) -> Tensor:
+        return self.beta * DIVERGENCES[self.divergence](logratio, self.alpha)
+
+
+def bradley_terry(margin: Tensor, smoothing: float) -> Tensor:
+    """Cross-entropy of sigmoid(margin) against a label that is wrong with probability `smoothing`."""
+    loss = -logsigmoid(margin)
+    return (1 - smoothing) * loss - smoothing * logsigmoid(-margin) if smoothing else loss
+
+
+def sigmoid(c: Comparison) -> Tensor:
+    """DPO (arXiv 2305.18290), equation 7: -log sigmoid(margin). With smoothing, conservative DPO."""
+    return bradley_terry(c.margin, c.label_smoothing)
+
+
+def sigmoid_norm(c: Comparison) -> Tensor:
+    return bradley_terry(c.margin_per_token, c.label_smoothing)
+
+
+def hinge(c: Comparison) -> Tensor:
+    return torch.relu(1 - c.margin)
+
+
+def ipo(c: Comparison) -> Tensor:
+    """IPO (arXiv 2310.12036), equation 17, on log-ratios per token."""
+    return ((c.margin_per_token - 0.5) / c.beta) ** 2
+
+
+def exo_pair(c: Comparison) -> Tensor:
+    """EXO (arXiv 2402.00856), equation 16: the KL from the policy's preference to the smoothed label."""
+    wins, loses = logsigmoid(c.margin), logsigmoid(-c.margin)
+    return wins.exp() * (wins - math.log1p(-c.label_smoothing)) + loses.exp() * (loses - math.log(c.label_smoothing))
+
+
+def nca_pair(c: Comparison) -> Tensor:
+    return -logsigmoid(c.chosen) - (logsigmoid(-c.chosen) + logsigmoid(-c.rejected)) / 2
+
+
+def robust(c: Comparison) -> Tensor:
+    """Unbiased when labels are flipped with probability `label_smoothing`."""
+    flipped = c.label_smoothing
+    return (flipped * logsigmoid(-c.margin) - (1 - flipped) * logsigmoid(c.margin)) / (1 - 2 * flipped)
+
+
+def bco_pair(c: Comparison) -> Tensor:
+    return -logsigmoid(c.chosen) - logsigmoid(-c.rejected)
+
+
+def sppo_hard(c: Comparison) -> Tensor:
+    """SPPO (arXiv 2405.00675), equation 4.7, with win probabilities of 1 and 0."""
+    return ((c.chosen - 0.5) ** 2 + (c.rejected + 0.5) ** 2) / c.beta**2
+
+
+def aot(c: Comparison) -> Tensor:
+    """Compares the policy's and the reference's margins quantile by quantile."""
+    policy, reference = ((x.chosen_logps - x.rejected_logps).sort().values for x in (c.policy, c.reference))
+    return bradley_terry(c.beta * (policy - reference), c.label_smoothing)
+
+
+def aot_unpaired(c: Comparison) -> Tensor:
+    return bradley_terry(c.chosen.sort().values - c.rejected.sort().values, c.label_smoothing)
+
+
+def apo_zero(c: Comparison) -> Tensor:
+    """APO (arXiv 2408.06266), equation 7."""
+    return torch.sigmoid(-c.chosen) + torch.sigmoid(c.rejected)
+
+
+def apo_down(c: Comparison) -> Tensor:
+    """APO (arXiv 2408.06266), equation 8."""
+    return torch.sigmoid(c.chosen) + torch.sigmoid(-c.margin)
+
+
+def discopop(c: Comparison) -> Tensor:
+    """DiscoPOP (arXiv 2406.08414), equation 5."""
+    blend = c.margin / c.tau
+    # The second term is a product taken in log space: exp(-margin) alone overflows where its weight is zero.
+    return -torch.sigmoid(-blend) * logsigmoid(c.margin) + torch.exp(logsigmoid(blend) - c.margin)
+
+
+def sft(c: Comparison) -> Tensor:
+    """Scaled so that the mean over a step's pairs is the mean over its chosen tokens."""
+    return c.policy.details["chosen_nll"] / c.policy.details["mean_chosen_length"]
+
+
+def udpo(c: Comparison) -> Tensor:
+    """UDPO (arXiv 2607.03248), equation 14, scaled to a largest slope of 1."""
+    odds = c.label_smoothing / (1 - c.label_smoothing)
+    if not odds:
+        return -logsigmoid(c.margin)
+    scale = (1 + math.sqrt(odds)) / (1 - math.sqrt(odds))
+    return -scale * torch.logaddexp(logsigmoid(c.margin), math.log(odds) + logsigmoid(-c.margin))
+
+
+def plackett_luce(c: Comparison) -> Tensor:
+    """DPO's Plackett-Luce loss (appendix A.3): each answer against all that rank below it, summed over the row.
+
+    An answer's term is log(1 + sum of exp(-margin)) over the pairs that it wins, and is shared out among them.
+    """
+    winner = c.policy.details["new_winner"].cumsum(0) - 1
+    exponent, zeros = -c.margin, torch.zeros_like(c.margin)
+    peak = zeros.scatter_reduce(0, winner, exponent.detach(), "amax")
+    terms = peak + torch.exp(-peak).index_add(0, winner, torch.exp(exponent - peak[winner])).log()
+    share_of_row = zeros.index_add(0, winner, c.policy.details["row_share"])
+    return terms[winner] / share_of_row[winner].clamp(min=1e-9)
+
+
+LOSSES: dict[str, Callable[[Comparison], Tensor]] = {
+    loss.__name__: loss
+    for loss in (
+        sigmoid, sigmoid_norm, hinge, ipo, exo_pair, nca_pair, robust, bco_pair, sppo_hard, aot, aot_unpaired, apo_zero,
+        apo_down, discopop, sft, udpo, plackett_luce,
+    )
+}  # fmt: skip
+SMOOTHED = frozenset({"sigmoid", "sigmoid_norm", "exo_pair", "robust", "aot", "aot_unpaired", "udpo"})
+
+
+def couples_pairs(names: list[str], weighted: bool) -> bool:
+    """Whether a pair's loss depends on the others in its micro-batch, which must then stay together."""
+    return "aot" in names or "aot_unpaired" in names or (weighted and "sft" in names)
+
+
+def mixed_loss(c: Comparison, names: list[str], weights: list[float], weighted: bool) -> Tensor:
+    """The weighted sum of the named losses. `weighted` turns on WPO."""
+    terms = []
+    for name, weight in zip(names, weights, strict=True):
+        loss = LOSSES[name](c)
+        if weighted and name == "sft":  # In TRL each pair's weight applies to the batch's token mean.
+            loss = mean_over_rows(loss, c.policy)
+        terms.append(weight * loss * c.policy.details["wpo_weight"] if weighted else weight * loss)
+    return torch.stack(terms).sum(0)
+
+
+def mean_over_rows(losses: Tensor, policy: PairLogps) -> Tensor:
+    shares = policy.details["row_share"]
+    return (losses * shares).sum() / shares.sum().clamp(min=1)
+
+
+def router_balance(policy: PairLogps) -> Tensor:
+    """The load-balancing loss of a mixture of experts (arXiv 2101.03961, equation 4)."""
+    if "router_load" not in policy.details:
+        return policy.chosen_logps.new_zeros(())
+    sent, probability = policy.details["router_load"].sum(0)
+    tokens = probability.detach().sum().clamp(min=1)
+    return len(sent) * (sent * probability).sum() / tokens**2

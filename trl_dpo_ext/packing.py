@@ -1,0 +1,146 @@
+"""Regroups the rows of an optimizer step into packs, and spreads them over the ranks."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .data.collate import pad_groups
+from .data.groups import Group, Pack, distinct_tokens, filler_group, shared_length
+from .distributed import Ranks
+
+# A pack may end only where the prefix that the next one has to repeat is at most this share of its tokens.
+MAX_REPEATED = 0.04
+MAX_PADDING = 0.2
+# Around this length, attention costs as much as the rest of a layer in models of a few billion parameters.
+ATTENTION_PARITY = 32_768
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Pack sizes, in tokens."""
+
+    target: int  # Larger packs are no faster.
+    limit: int  # Larger packs may not fit. A single group is never split, so it can exceed this.
+    without_recompute: int = 0
+    tree: bool = True
+
+
+class Plan(NamedTuple):
+    packs: list[Pack]  # This rank's. Every rank has as many.
+    rows: int  # Over all ranks, like `tokens`.
+    tokens: int
+
+
+def cost(group: Group) -> float:
+    return group.distinct * (1 + group.longest / ATTENTION_PARITY)
+
+
+def size(groups: Sequence[Group], tree: bool) -> int:
+    """The memory that a pack takes, in tokens."""
+    sequences = [tokens for group in groups for tokens in group.sequences]
+    if not tree:
+        return len(sequences) * max(map(len, sequences))
+    return distinct_tokens(sequences) + _gathered(groups)
+
+
+def _gathered(groups: Sequence[Group]) -> int:
+    """Each answer holds a copy of its prompt's keys and values, a small part of a token's activations."""
+    return sum(len(tokens) for group in groups for tokens in group.sequences) // 16
+
+
+def spread(groups: Sequence[Group], ranks: int) -> list[list[Group]]:
+    """Costliest first, each to the rank with the least work so far."""
+    shares: list[list[Group]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for group in sorted(groups, key=cost, reverse=True):
+        load, rank = loads[0]
+        shares[rank].append(group)
+        heapq.heapreplace(loads, (load + cost(group), rank))
+    return shares
+
+
+def cut_trees(groups: Sequence[Group], budget: Budget) -> list[list[Group]]:
+    """Sorted by their tokens, groups with a common opening are neighbours, and stay together."""
+    packs: list[list[Group]] = []
+    tokens = 0
+    for group in sorted(groups, key=lambda group: group.sequences[0].tobytes()):
+        whole = group.distinct + _gathered([group])
+        shared = shared_length(packs[-1][-1].sequences[0], group.sequences[0]) if packs else 0
+        grown = tokens + whole - shared
+        if not packs or grown > budget.limit or (grown > budget.target and shared <= MAX_REPEATED * tokens):
+            packs.append([])
+            grown = whole
+        packs[-1].append(group)
+        tokens = grown
+    return packs
+
+
+def cut_rectangles(groups: Sequence[Group], budget: Budget) -> list[list[Group]]:
+    """Sorted by length, so that little of a pack is padding."""
+    packs: list[list[Group]] = []
+    width = lines = 0
+    for group in sorted(groups, key=lambda group: group.longest, reverse=True):
+        lines += len(group.sequences)
+        wasteful = group.longest < (1 - MAX_PADDING) * width and lines * width > budget.target / 2
+        if not packs or wasteful or lines * width > budget.limit:
+            packs.append([])
+            width, lines = group.longest, len(group.sequences)
+        packs[-1].append(group)
+    return packs
+
+
+def _split_up_to(packs: list[list[Group]], count: int) -> list[list[Group]]:
+    """Ranks must make the same number of passes, and smaller packs are better than idle ones."""
+    packs = sorted(packs, key=lambda pack: sum(map(cost, pack)), reverse=True)
+    divisible = next((pack for pack in packs if len(pack) > 1), None)
+    if len(packs) >= count or divisible is None:
+        return packs
+    packs.remove(divisible)
+    middle = len(divisible) // 2
+    return _split_up_to([*packs, divisible[:middle], divisible[middle:]], count)
+
+
+def regroup(groups: Sequence[Group], ranks: int, budget: Budget) -> list[list[list[Group]]]:
+    """For each rank, its packs."""
+    cut = cut_trees if budget.tree else cut_rectangles
+    plans = [cut(share, budget) for share in spread(groups, ranks)]
+    return [_split_up_to(plan, max(map(len, plans))) for plan in plans]
+
+
+def _filler(like: Pack | None) -> Pack:
+    """Repeats a verbatim pack, since its images run modules that plain tokens would skip."""
+    if like is not None and like.verbatim:
+        return replace(like, groups=[replace(group, filler=True) for group in like.groups])
+    return Pack([filler_group()])
+
+
+def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bool) -> Plan:
+    """Packs for the micro-batches of all ranks, which must call this together."""
+    gathered = ranks.gather([(batch.groups, batch.verbatim) for batch in batches])
+    everyone = [[groups for groups, _ in own] for own in gathered]
+    counted = [group for own in everyone for groups in own for group in groups if not group.filler]
+    if not counted:
+        return Plan([], 0, 0)
+    if keep_batches or any(verbatim for own in gathered for _, verbatim in own):
+        packs = [b if b.verbatim or all(not g.filler for g in b.groups) else _counted_only(b) for b in batches]
+    else:
+        if not budget.tree:  # The memory of other architectures is unknown, but TRL's own micro-batch must fit.
+            largest = max(size(groups, tree=False) for own in everyone for groups in own)
+            budget = replace(budget, limit=min(budget.limit, largest))
+        everyone = regroup(counted, ranks.size, budget)
+        packs = [Pack(groups) for groups in everyone[ranks.index]]
+    packs += [_filler(packs[-1] if packs else None) for _ in range(max(map(len, everyone)) - len(packs))]
+    mean_chosen_length = sum(group.mean_chosen_length for group in counted) / len(counted)
+    for slot, pack in enumerate(packs):
+        pack.mean_chosen_length = mean_chosen_length
+        # Recomputation gathers sharded weights again, so it is all ranks or none.
+        sizes = [size(own[slot], budget.tree) for own in everyone if slot < len(own)]
+        pack.recompute = max(sizes) > budget.without_recompute
+    return Plan(packs, len(counted), sum(len(tokens) for group in counted for tokens in group.sequences))
+
+
+def _counted_only(batch: Pack) -> Pack:
+    """A micro-batch without the rows that only pad it, which would otherwise take part in sorting and routing."""
+    groups = [group for group in batch.groups if not group.filler] or batch.groups
+    return Pack(groups, pad_groups(groups, pad_token_id=0))

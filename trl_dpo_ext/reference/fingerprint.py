@@ -1,0 +1,68 @@
+"""Keys made of content: the same for equal models, however they were loaded or sharded."""
+
+import importlib.metadata
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import xxhash
+
+from .. import __version__
+from ..distributed import whole
+
+# Settings that cannot change a log-probability. Anything else in a config counts.
+HARMLESS = frozenset(
+    {
+        "_name_or_path", "architectures", "transformers_version", "use_cache", "dtype", "pad_token_id", "bos_token_id",
+        "eos_token_id", "output_router_logits", "router_aux_loss_coef",
+        "base_model_name_or_path", "inference_mode", "revision", "auto_mapping", "peft_version", "lora_dropout",
+    }
+)  # fmt: skip
+
+
+def as_bytes(tensor: torch.Tensor) -> Any:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def digest(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, default=lambda x: sorted(x) if isinstance(x, set) else str(x))
+    return xxhash.xxh3_128_hexdigest(text.encode())
+
+
+def _tensor_digest(tensor: torch.Tensor) -> str:
+    if tensor.is_meta:
+        return "meta"
+    if hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "full_tensor"):  # Quantized tensor subclasses.
+        return digest([_tensor_digest(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]])
+    with whole(tensor) as full:
+        return f"{full.dtype}{tuple(full.shape)}{xxhash.xxh3_128_hexdigest(as_bytes(full))}"
+
+
+def tensor_digests(tensors: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    """Sharded weights are gathered one at a time, so all ranks must call this together."""
+    named = {name: tensor for name, tensor in tensors if isinstance(tensor, torch.Tensor)}
+    distinct = {id(tensor): tensor for tensor in named.values()}
+    digests = {key: _tensor_digest(tensor) for key, tensor in distinct.items()}
+    return {name: digests[id(tensor)] for name, tensor in named.items()}
+
+
+def settings(config: Any) -> dict[str, Any]:
+    def relevant(values: dict[Any, Any]) -> dict[str, Any]:
+        kept = {str(key): value for key, value in values.items() if key not in HARMLESS}
+        return {key: relevant(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+    return relevant(config.to_dict())
+
+
+def structure(model: torch.nn.Module, leave_out: Iterable[str] = ()) -> list[Any]:
+    """What decides the output beside weights and config: module classes, buffers, and adapter scales and switches."""
+    skipped = tuple(leave_out)
+    modules = [(name, m) for name, m in model.named_modules() if not set(name.split(".")) & set(skipped)]
+    switches = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
+    return [
+        [(name, type(module).__qualname__) for name, module in modules],
+        [] if skipped else [[module.__dict__.get(switch) for switch in switches] for _, module in modules],
+        tensor_digests(model.named_buffers()),
+        [__version__, *map(importlib.metadata.version, ("torch", "transformers"))],
+    ]

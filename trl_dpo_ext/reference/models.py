@@ -1,0 +1,171 @@
+"""The two forms that a reference takes: a model of its own, or the policy with its adapter as it was."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from ..distributed import assign, copy_model, local_part, part_like, whole
+from ..logprobs.families import language_model
+from ..notices import notify
+from .fingerprint import as_bytes, digest, settings, structure, tensor_digests
+
+
+def _adapter_settings(model: Any) -> dict[str, Any]:
+    return {name: settings(config) for name, config in getattr(model, "peft_config", {}).items()}
+
+
+class SeparateModel:
+    """A second model. If it is our own copy, its weights can wait in a temporary file while they are not needed."""
+
+    def __init__(self, model: Any, owned: bool) -> None:
+        self.module, self.owned = model, owned
+        self.wrapped = model
+        self.weights = tensor_digests(model.state_dict(keep_vars=True).items())
+        self.description = [self.weights, structure(model), _adapter_settings(model)]
+        self._file: IO[bytes] | None = None
+        self._shapes: list[torch.Size] = []
+
+    @classmethod
+    def copy_of(cls, policy: Any) -> "SeparateModel":
+        return cls(copy_model(policy).requires_grad_(False).eval(), owned=True)
+
+    @property
+    def parked(self) -> bool:
+        return bool(self._shapes)
+
+    def shards(self) -> dict[str, Tensor]:
+        return {name: local_part(parameter) for name, parameter in self.module.named_parameters()}
+
+    @contextmanager
+    def active(self, policy: Any) -> Iterator[Any]:
+        if self._file is not None and self.parked:
+            self._file.seek(0)
+            for shard, shape in zip(self.shards().values(), self._shapes, strict=True):
+                data = torch.empty(shape, dtype=shard.dtype)
+                self._file.readinto(as_bytes(data))  # type: ignore[attr-defined]
+                shard.data = data.to(shard.device)
+            self._shapes = []
+        yield self.wrapped
+
+    def park(self, folder: str) -> None:
+        """Free the weights. They are kept on disk, since a later `evaluate` may bring pairs that have no score yet."""
+        shards = list(self.shards().values())
+        plain = all(type(p) is torch.nn.Parameter and not p.is_meta for p in self.module.parameters())
+        if self.parked or not (self.owned and plain):
+            return
+        self._release_gathered()
+        if self._file is None:
+            try:
+                os.makedirs(folder, exist_ok=True)
+                file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+                for shard in shards:
+                    file.write(as_bytes(shard))
+                file.flush()
+            except OSError as error:
+                notify(f"the reference stays in memory, as its weights cannot be set aside in {folder} ({error}).")
+                self.owned = False
+                return
+            self._file = file
+        self._shapes = [shard.shape for shard in shards]
+        for shard in shards:
+            shard.data = shard.new_empty(0)
+
+    def _release_gathered(self) -> None:
+        if hasattr(self.wrapped, "empty_partition_cache"):
+            self.wrapped.empty_partition_cache()
+
+    @torch.no_grad()
+    def update(self, shard_for: Callable[[str, Tensor], Tensor], weight: float = 1.0) -> None:
+        """Move each weight towards a new value, shard by shard."""
+        self._release_gathered()
+        _reshard(self.module)
+        for name, parameter in self.module.named_parameters():
+            shard = local_part(parameter).data
+            shard.lerp_(shard_for(name, parameter).to(shard), weight)
+
+    def follow(self, policy: Any, weight: float) -> None:
+        """TR-DPO's update (arXiv 2404.09656)."""
+        _reshard(policy)
+        sources = dict(zip(self.shards(), policy.parameters(), strict=True))
+        self.update(lambda name, parameter: part_like(sources[name], parameter), weight)
+
+
+def _reshard(model: torch.nn.Module) -> None:
+    """FSDP leaves some weights gathered after a forward pass, and would not see a change to their shards."""
+    for module in model.modules():
+        if isinstance(module, torch.distributed.fsdp.FSDPModule):
+            module.reshard()
+
+
+def _adds_nothing(model: Any, trainable: dict[str, Tensor]) -> bool:
+    """Whether the adapter is a plain LoRA that has not been trained, so that turning it off gives the same model."""
+    if any(config.peft_type != "LORA" for config in model.peft_config.values()):
+        return False
+    parts = {name: set(name.split(".")) for name, _ in model.named_parameters()}
+    factors = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"}
+    adapter = {name for name in parts if parts[name] & set(model.peft_config)}
+    return adapter == set(trainable) and all(
+        parts[name] & factors and not (parts[name] & {"lora_B", "lora_embedding_A"} and value.any())
+        for name, value in trainable.items()
+    )
+
+
+class EarlierAdapter:
+    """The policy's own base model, under the trainable weights that it had at the start, or under no adapter."""
+
+    owned = False
+
+    def __init__(self, policy: Any, base_only: bool = False) -> None:
+        self.module = policy
+        self.start: dict[str, Tensor] = {} if base_only else self._trainable()
+        if self.start and _adds_nothing(policy, self.start):
+            self.start = {}
+        self.disabled = base_only or (not self.start and any(p.requires_grad for p in policy.parameters()))
+        # An adapter that is off is left out of the key, so that a sweep over ranks or seeds shares its scores.
+        off = set(policy.peft_config) if self.disabled else set()
+        state = policy.state_dict(keep_vars=True).items()
+        self.weights = tensor_digests((name, value) for name, value in state if not off & set(name.split(".")))
+        self.description = [self.weights, structure(policy, off), {} if self.disabled else _adapter_settings(policy)]
+
+    def _trainable(self) -> dict[str, Tensor]:
+        values = {}
+        for name, parameter in self.module.named_parameters():
+            if parameter.requires_grad:
+                with whole(parameter) as full:
+                    values[name] = full.clone()
+        return values
+
+    def _assign(self, values: dict[str, Tensor]) -> None:
+        _reshard(self.module)
+        for name, value in values.items():
+            assign(self.module.get_parameter(name), value)
+
+    @contextmanager
+    def active(self, policy: Any) -> Iterator[Any]:
+        if self.disabled:
+            flags = [(parameter, parameter.requires_grad) for parameter in self.module.parameters()]
+            prompt_learning = self.module.active_peft_config.is_prompt_learning
+            try:
+                with self.module.disable_adapter():
+                    yield language_model(policy) if prompt_learning else policy
+            finally:  # PEFT makes every adapter weight trainable on the way out, even those that the user froze.
+                for parameter, flag in flags:
+                    parameter.requires_grad = flag
+            return
+        _reshard(self.module)
+        current = {name: value for name, value in self._trainable().items() if name in self.start}
+        try:
+            self._assign(self.start)
+            yield policy
+        finally:
+            self._assign(current)
+
+
+def identity(weights: dict[str, str]) -> str:
+    """Of the weights alone, and not their names, which libraries change between releases."""
+    return digest(sorted(set(weights.values())))

@@ -1,0 +1,111 @@
+"""Gives each group its reference scores: from its own columns, from the store, or by running the reference once."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data.groups import Group, Pack, filler_group
+from ..distributed import Ranks
+from ..logprobs.attention import on_device
+from ..logprobs.families import language_model, vocabulary_size
+from ..logprobs.pairs import PairLogps
+from ..logprobs.scorer import Scorer, evaluating
+from ..records import rounding_noise
+from .fingerprint import digest, settings
+from .models import EarlierAdapter, SeparateModel
+from .store import ScoreStore
+
+
+class Reference:
+    def __init__(
+        self,
+        source: SeparateModel | EarlierAdapter,
+        scorer: Scorer,
+        ranks: Ranks,
+        folder: Path | None,
+        reusable: bool = True,
+        precision: str = "",
+    ) -> None:
+        """`reusable` is False if a group's scores can change, as when the reference is synced."""
+        self.source, self.scorer, self.ranks = source, scorer, ranks
+        self.forward: Callable[[Any, Pack], PairLogps] = lambda model, pack: scorer(model, pack, details=False)
+        config = language_model(source.module).config
+        self.settings = settings(config)
+        how = [precision, scorer.autocast, scorer.device.type, scorer.ld_alpha, scorer.coarsest_dtype(source.module)]
+        key = digest([source.description, self.settings, config._attn_implementation, how])
+        # Offloaded weights cannot be read here, and forward hooks can do anything: in doubt, nothing is kept on disk.
+        opaque = "meta" in source.weights.values() or _has_foreign_hooks(source.module)
+        key, opaque = ranks.gather((key, opaque))[0]
+        self.store = ScoreStore(None if opaque else folder, key, ranks.writes_files) if reusable else None
+
+    def look_up(self, group: Group) -> bool:
+        if group.reference is None and group.storable and self.store:
+            group.reference = self.store.get(group.digest, len(group.pairs))
+        return group.reference is not None
+
+    def knows(self, groups: Iterable[Group]) -> bool:
+        return all(map(self.look_up, groups))
+
+    @torch.no_grad()
+    def fill(self, packs: Sequence[Pack], policy: Any) -> None:
+        """Set `reference` on every group. All ranks must call this together, with as many packs."""
+        missing = [[group for group in pack.groups if not self.look_up(group)] for pack in packs]
+        # A sharded reference runs on all ranks or on none.
+        needed = np.any(self.ranks.gather([bool(groups) for groups in missing]), axis=0)
+        if not needed.any():
+            return
+        results = []
+        with self.source.active(policy) as model, evaluating(model):
+            for slot in np.flatnonzero(needed):
+                pack = packs[slot]
+                part = pack if pack.tensors else replace(pack, groups=missing[slot] or [filler_group()])
+                scores = self.forward(model, part)
+                results.append((part.groups, torch.stack([scores.chosen_logps, scores.rejected_logps], dim=1)))
+        new = []
+        for groups, logps in results:
+            ends = np.cumsum([len(group.pairs) for group in groups])
+            for group, own in zip(groups, np.split(logps.float().cpu().numpy(), ends[:-1]), strict=True):
+                if group.reference is None:
+                    group.reference = own
+                    new += [(group.digest, own)] if group.storable else []
+        if self.store:  # Every rank learns every score: in the next epoch a group may go to another one.
+            self.store.put(score for own in self.ranks.gather(new) for score in own)
+
+
+def _has_foreign_hooks(model: torch.nn.Module) -> bool:
+    hooks = [h for m in model.modules() for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
+    known = ("transformers", "deepspeed", "torch", "peft", "accelerate")
+    return any((getattr(hook, "__module__", None) or "").partition(".")[0] not in known for hook in hooks)
+
+
+def reference_logps(pack: Pack, policy: PairLogps) -> PairLogps:
+    """The scores that `Reference.fill` left on a pack."""
+    logps = np.concatenate([group.reference for group in pack.groups if group.reference is not None])
+    chosen, rejected = on_device(logps, policy.chosen_logps.device).unbind(1)
+    return PairLogps(chosen, rejected, policy.chosen_lengths, policy.rejected_lengths)
+
+
+def check_vocabulary(policy: Any, reference: Any, tokenizer: Any) -> None:
+    ours, theirs = vocabulary_size(policy), vocabulary_size(reference)
+    # Embeddings are often padded past the tokenizer's size, by an amount that differs within a family.
+    if theirs != ours and not len(tokenizer) <= min(ours, theirs) <= max(ours, theirs) <= len(tokenizer) + 1024:
+        raise ValueError(
+            f"The reference has a vocabulary of {theirs:,} tokens, the policy {ours:,} and the tokenizer "
+            f"{len(tokenizer):,}. Both models must use the same tokens: resize the reference as you did the policy, "
+            "or leave `ref_model` out."
+        )
+
+
+def disagreement(policy: PairLogps, reference: PairLogps, dtype: torch.dtype) -> float:
+    """The largest gap in log-probability between two models that should be equal, or 0 if rounding explains it."""
+    gaps = torch.cat([policy.chosen_logps - reference.chosen_logps, policy.rejected_logps - reference.rejected_logps])
+    counted = (policy.details["row_share"] > 0).repeat(2)
+    gap = (gaps.detach().abs() * counted).cpu().numpy()
+    lengths = torch.cat([policy.chosen_lengths, policy.rejected_lengths]).cpu().numpy()
+    # Well above the noise, and for most answers: in a mixture of experts, rounding can send a token elsewhere.
+    beyond = gap > 3 * rounding_noise(lengths, dtype)
+    return float(gap.max()) if 2 * beyond.sum() > counted.sum().item() else 0.0
