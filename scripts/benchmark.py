@@ -155,7 +155,8 @@ def main() -> None:
     parser.add_argument("--scratch", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
-        return measure(options)
+        measure(options)
+        return
     if "ours-warm" in options.rows and "ours" not in options.rows:
         parser.error("the row ours-warm reuses the scores of the row ours: ask for both")
 

@@ -69,7 +69,7 @@ def test_predict_and_compute_metrics_see_every_row_once_in_order():
     trainer.predict(tiny.pairs(5, seed=9))
     assert figures(trainer.evaluate(data)) == before
 
-    tiny.build(policy, per_device_eval_batch_size=20, stock=True, **options).evaluate(data)
+    tiny.build(policy, per_device_eval_batch_size=10, stock=True, **options).evaluate(data)
     logits, labels = seen[-1]
     real = labels > 0
     np.testing.assert_array_equal(output.label_ids[real], labels[real])

@@ -30,7 +30,7 @@ TREE_FAMILIES = {
     "phi3": WINDOW,
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.1},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.1, "dropout": 0.0},
     "mixtral": {"num_local_experts": 4, **EXPERTS, **WINDOW},
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, "use_sliding_window": True, **EXPERTS, **WINDOW},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.2, "embedding_multiplier": 2.0},
@@ -53,7 +53,9 @@ LINEAR = {
     "linear_num_key_heads": 2, "linear_num_value_heads": 2,
 }  # fmt: skip
 PADDED_FAMILIES = {
-    "qwen3_next": {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, **EXPERTS, **LINEAR},
+    "qwen3_next": {
+        "num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, **EXPERTS, **LINEAR,
+    },
     "qwen3_5_text": {**LINEAR, "head_dim": 32},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 4, "chunk_size": 8},
@@ -63,7 +65,9 @@ PADDED_FAMILIES = {
     },
     "falcon": {"alibi": True, "head_dim": None},
     "bloom": {},
-    "llama4_text": {"attention_chunk_size": 7, "intermediate_size_mlp": 48, "num_local_experts": 2, "router_aux_loss_coef": 0.0},
+    "llama4_text": {
+        "attention_chunk_size": 7, "intermediate_size_mlp": 48, "num_local_experts": 2, "router_aux_loss_coef": 0.0,
+    },
     "phi": {},
 }  # fmt: skip
 

@@ -72,7 +72,30 @@ def pack_budget(
     return choose_budget(config, min(ranks.gather(room)), scorer.device, itemsize, **options)
 
 
-def reference_source(model: Any, ref_model: Any, args: Any, tokenizer: Any) -> SeparateModel | EarlierAdapter:
+def starts_at_random(peft_config: Any) -> bool:
+    """Whether a new adapter changes the model before any training. The model as handed over is then the base alone."""
+    inits = getattr(peft_config, "init_lora_weights", True), getattr(peft_config, "init_weights", True)
+    return peft_config is not None and (
+        peft_config.is_prompt_learning or peft_config.is_adaption_prompt or False in inits
+    )
+
+
+def unfreeze_if_frozen(model: Any) -> None:
+    """Merging an adapter, or loading one, leaves every weight frozen, and training would then change nothing."""
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        return
+    notify(f"every weight was frozen, so the {'adapter' if is_peft_model(model) else 'whole model'} is made trainable.")
+    if not is_peft_model(model):
+        model.requires_grad_(True)
+    elif model.active_peft_config.is_prompt_learning:
+        model.prompt_encoder.requires_grad_(True)
+    else:
+        model.set_adapter(model.active_adapter)
+
+
+def reference_source(
+    model: Any, ref_model: Any, args: Any, tokenizer: Any, base_only: bool
+) -> SeparateModel | EarlierAdapter:
     trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
     if isinstance(ref_model, torch.nn.Module) and not trained.isdisjoint(map(id, ref_model.parameters())):
         raise ValueError(
@@ -83,7 +106,7 @@ def reference_source(model: Any, ref_model: Any, args: Any, tokenizer: Any) -> S
             "`sync_ref_model` needs full fine-tuning, as in TRL. Turn it off, or drop the adapter."
         )
     if ref_model is None:
-        return EarlierAdapter(model) if is_peft_model(model) else SeparateModel.copy_of(model)
+        return EarlierAdapter(model, base_only) if is_peft_model(model) else SeparateModel.copy_of(model)
     by_name = isinstance(ref_model, str)
     if by_name:
         options = {"dtype": model.dtype, **(args.model_init_kwargs or {}), "device_map": None}

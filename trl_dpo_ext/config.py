@@ -53,6 +53,10 @@ class DPOConfig(trl.DPOConfig):
             notify("no GPU was found, so this runs on the CPU.")
             self.use_cpu = True
         super().__post_init__()
+        if self.use_cpu and self.deepspeed_plugin is not None and torch.distributed.is_initialized():
+            import deepspeed
+
+            deepspeed.init_distributed("gloo")  # Accelerate does this only on GPUs, and sharded loading needs it.
 
 
 def option(args: Any, name: str) -> Any:

@@ -121,7 +121,9 @@ def inference_engine(model: Any, plugin: Any, offload: bool = False) -> Any:
         zero["offload_param"] = training["zero_optimization"]["offload_param"]
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
     config |= {name: {"enabled": training.get(name, {}).get("enabled") is True} for name in ("bf16", "fp16")}
-    return deepspeed.initialize(model=model, config=config)[0].eval()
+    engine = deepspeed.initialize(model=model, config=config)[0]
+    engine.eval()
+    return engine
 
 
 def gathered_state_dict(model: torch.nn.Module, keep: bool) -> dict[str, Tensor]:

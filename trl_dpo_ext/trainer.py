@@ -96,7 +96,9 @@ class DPOTrainer(trl.DPOTrainer):
         self._train_check: DataCheck | None = None
         self._budget: Budget | None = None
         self._runnable = False
-        self._set_up_models(ref_model)
+        if given:
+            assembly.unfreeze_if_frozen(self.model)
+        self._set_up_models(ref_model, base_only=assembly.starts_at_random(peft_config))
         with attributes(args, pad_to_multiple_of=padding):
             note_idle_options(args, self._scorer.tree)
         self.train_dataset = self._prepared(train_dataset, "train") if given else None
@@ -230,9 +232,9 @@ class DPOTrainer(trl.DPOTrainer):
     def _overrides(self, *names: str) -> bool:
         return any(overrides(self, DPOTrainer, name) for name in names)
 
-    def _set_up_models(self, ref_model: Any) -> None:
+    def _set_up_models(self, ref_model: Any, base_only: bool) -> None:
         args, accelerator = self.args, self.accelerator
-        source = assembly.reference_source(self.model, ref_model, args, self._tokenizer)
+        source = assembly.reference_source(self.model, ref_model, args, self._tokenizer, base_only)
         models = [self.model, source.module]
         self._limits = assembly.limits_of(models, args.max_length, args.truncation_mode == "keep_end")
         self._dropout = dropout_rates(self.model) if args.disable_dropout else []
@@ -257,7 +259,7 @@ class DPOTrainer(trl.DPOTrainer):
         self._reference = Reference(source, self._scorer, self._ranks, folder, reusable, precision)
         if own_forward:
             self._reference.forward = lambda model, pack: self._forward(model, pack.as_batch())
-        self._implicit_reference = self._at_start = ref_model is None
+        self._implicit_reference = self._at_start = ref_model is None and not base_only
         if isinstance(source, SeparateModel):
             assembly.place_reference(source, accelerator, args)
         if args.sync_ref_model:

@@ -10,7 +10,7 @@ import transformers
 from ranks import zero
 
 from trl_dpo_ext import DPOConfig, DPOTrainer, SampleAnswersCallback
-from trl_dpo_ext.distributed import gathered_state_dict, local_part
+from trl_dpo_ext.distributed import gathered_state_dict, is_partitioned, local_part
 
 # With nine rows the last batch of each epoch is short, and one rank has nothing in it.
 STEPS = {"max_steps": 4, "learning_rate": 0.2, "per_device_eval_batch_size": 2}
@@ -42,7 +42,7 @@ def figures(log):
 
 
 def held(model):
-    return sum(local_part(p).numel() + (local_part(p) is not p) * p.data.numel() for p in model.parameters())
+    return sum(local_part(p).numel() + is_partitioned(p) * p.data.numel() for p in model.parameters())
 
 
 def outcome(trainer):

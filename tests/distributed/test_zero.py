@@ -42,6 +42,7 @@ def assert_same(result, expected):
     for log, expected_log in zip(result["logs"], expected["logs"], strict=True):
         # Before the first update, the strict accuracy counts rounding noise.
         skip = {"rewards/accuracies"} if log["step"] == 1 else set()
+        skip |= {"epoch", "train_loss"}  # Trainer counts these in micro-batches, and from the resumed step on.
         assert log.keys() == expected_log.keys()
         for name in log.keys() - skip:
             assert log[name] == pytest.approx(expected_log[name], rel=1e-5, abs=1e-5, nan_ok=True), name
@@ -153,7 +154,7 @@ def test_fsdp2_gives_the_result_of_one_process(adapter):
     result = launch(jobs.fsdp2, {"adapter": adapter})[0]
     assert_same(result, expected)
     if not adapter:
-        assert result["policy"] < SIZE and result["reference"] < SIZE
+        assert (result["policy"], result["reference"]) == (SIZE // 2, SIZE // 2)
 
 
 def test_accelerate_launch_with_a_shipped_config():

@@ -13,12 +13,14 @@ def test_every_listed_family_is_tested():
 def test_family_matches_trl_and_its_own_forward(family, caplog):
     policy = tiny.model(family)
     reference = tiny.nudged(policy)
+    if family == "llama4_text":  # TRL looks for the backbone under this name, and finds none.
+        policy.base_model_prefix = reference.base_model_prefix = "model"
     checkpointing = policy.supports_gradient_checkpointing
     ours, theirs = tiny.assert_matches_trl(policy, reference, activation_checkpointing=checkpointing)
     assert caplog.text.count("padded layout") == (family in tiny.PADDED_FAMILIES)
     for key, value in theirs[0].items():
         assert ours[0][key] == pytest.approx(value, rel=1e-4, abs=1e-5), key
-    table = tiny.build(policy, reference).score(tiny.pairs(3))
+    table = tiny.build(tiny.model(family)).score(tiny.pairs(3))
     for row in table:
         assert [row["chosen_logps"], row["rejected_logps"]] == pytest.approx(tiny.row_logps(policy, row), abs=1e-4)
 

@@ -36,14 +36,13 @@ def test_chunks_match_whole_logits(monkeypatch, score, frozen, transform):
 def test_bf16_is_no_further_from_fp32_than_trl_is(monkeypatch, adapter):
     monkeypatch.setattr(scorer, "cpu_has_bf16", lambda: True)
     ours, theirs = [], []
-    for seed in range(4):
+    for seed in range(8):
         policy = tiny.model(seed=seed)
         common = policy, tiny.nudged(policy), tiny.pairs(8, seed)
         options = {"trainer": {"peft_config": tiny.lora()} if adapter else None}
         exact = tiny.run(*common, stock=True, **options)[0]
         ours.append(tiny.error(tiny.run(*common, bf16=True, **options)[0], exact))
         theirs.append(tiny.error(tiny.run(*common, bf16=True, stock=True, **options)[0], exact))
-    print(ours, theirs)
     assert 1e-4 < sum(ours) <= sum(theirs)
 
 

@@ -57,6 +57,7 @@ def trained_adapter(name="default", config=None):
         lambda: tiny.nudged(loaded()),
         lambda: trained_adapter().merge_and_unload(),
         trained_adapter,
+        lambda: trained_adapter().requires_grad_(False),
         lambda: trained_adapter("mine"),
         lambda: trained_adapter("ref"),
         lambda: trained_adapter(config=tiny.lora(bias="all", modules_to_save=["lm_head"], target_modules=["q_proj"])),
@@ -101,8 +102,8 @@ def test_a_reference_that_does_not_fit_is_refused():
 
 @pytest.mark.parametrize("adapter", [False, True])
 def test_each_pair_passes_once_and_a_second_run_passes_none(passes, adapter):
-    def run(**options):
-        extra = {"eval_dataset": tiny.pairs(4, 1), "peft_config": tiny.lora(r=options.pop("r", 4)) if adapter else None}
+    def run(r=4, **options):
+        extra = {"eval_dataset": tiny.pairs(4, 1), "peft_config": tiny.lora(r=r) if adapter else None}
         steps = {"max_steps": -1, "num_train_epochs": 3, "per_device_train_batch_size": 3, "eval_strategy": "epoch"}
         trainer = tiny.build(trainer=extra, **steps, **options)
         held = trainer.ref_model is not None

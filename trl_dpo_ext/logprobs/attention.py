@@ -167,12 +167,16 @@ def tree_attention(
         raise RuntimeError("The prefix tree cannot apply attention dropout. Call `model.eval()` first.")
     tree_layout.calls += 1
     # Under autocast the rotary embedding leaves queries and keys in fp32, while values are in half precision.
-    q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    # A CPU has no flash kernel to gain from rounding them, so it attends in fp32.
+    on_cpu = query.device.type == "cpu"
+    dtype = torch.promote_types(value.dtype, torch.float32) if on_cpu else value.dtype
+    q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
     scale = q.size(-1) ** -0.5 if scaling is None else scaling
     eligible = q.is_cuda and q.element_size() == 2 and not softcap and s_aux is None
     if eligible and kernel_agrees(q.device, q.dtype, (q.shape[1:], k.shape[1:], v.shape[1:]), bool(sliding_window)):
         return attend_at_once(q, k, v, tree_layout, scale, sliding_window)[None], None
-    return attend_by_run(q, k, v, tree_layout, scale, sliding_window, softcap, s_aux)[None], None
+    with torch.autocast(q.device.type, enabled=False):
+        return attend_by_run(q, k, v, tree_layout, scale, sliding_window, softcap, s_aux)[None].to(value.dtype), None
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -26,9 +26,14 @@ def language_model(model: Any) -> Any:
     return model.get_base_model() if is_peft_model(model) else model
 
 
+def backbone(base: Any) -> Any:
+    """Everything before the head. A few models misname theirs, and then `base_model` is the model itself."""
+    return base.model if base.base_model is base else base.base_model
+
+
 def is_listed(model: Any) -> bool:
     base = language_model(model)
-    stock = type(base.base_model).__module__.startswith(("transformers.models.", "torch.distributed."))
+    stock = type(backbone(base)).__module__.startswith(("transformers.models.", "torch.distributed."))
     return base.config.model_type in TREE_FAMILIES and stock
 
 

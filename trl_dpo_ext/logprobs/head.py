@@ -51,35 +51,46 @@ def _slope(logits: Tensor, transform: Transform) -> Tensor | float:
     return transform.scale * (1 - (logits / transform.softcap) ** 2) if transform.softcap else transform.scale
 
 
-def _direction(probabilities: Tensor, targets: Tensor, slope: Tensor | float) -> Tensor:
-    """The derivative of each token's negative log-probability by the linear layer's output. Overwrites its input."""
-    probabilities[torch.arange(len(targets), device=targets.device), targets] -= 1
-    return probabilities if isinstance(slope, float) and slope == 1 else probabilities.mul_(slope)
+class _Direction(NamedTuple):
+    """The derivative of each token's negative log-probability by the linear layer's output.
+
+    The target's entry is by far the largest, so it stays in fp32, out of the matrix that may be in half precision.
+    """
+
+    others: Tensor
+    own: Tensor
+
+    @classmethod
+    def of(cls, probabilities: Tensor, targets: Tensor, slope: Tensor | float, dtype: torch.dtype) -> "_Direction":
+        """Overwrites `probabilities`."""
+        at = targets[:, None]
+        matrix = probabilities.scatter_(1, at, probabilities.gather(1, at) - 1)
+        if isinstance(slope, Tensor) or slope != 1:
+            matrix.mul_(slope)
+        own = matrix.gather(1, at)
+        return cls(matrix.scatter_(1, at, 0).to(dtype), own)
+
+    def pull(self, cast_weight: Tensor, target_weights: Tensor) -> Tensor:
+        """The same derivative, by the hidden state."""
+        return self.others @ cast_weight + self.own * target_weights
 
 
-def _cast(weight: Tensor, bias: Tensor | None, like: Tensor, transform: Transform) -> tuple[Tensor, Tensor | None]:
-    used = slice(transform.vocabulary)
-    return weight[used].to(like.dtype), None if bias is None else bias[used].to(like.dtype)
+def _cast(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, vocabulary: int | None) -> tuple[Tensor, Any]:
+    return weight[:vocabulary].to(dtype), None if bias is None else bias[:vocabulary].to(dtype)
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        transform: Transform,
-        *flags: bool,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: tuple[Any, ...]
     ) -> tuple[Tensor, ...]:
-        details, training = flags
-        w, b = _cast(weight, bias, hidden, transform)
-        ctx.rows, ctx.transform, ctx.kept = max(CHUNK_BYTES // (4 * len(w)), 128), transform, []
-        ctx.frozen = not any(ctx.needs_input_grad[1:3])
+        transform, dtype, details, training = options
+        w, b = _cast(weight, bias, dtype, transform.vocabulary)
+        ctx.rows, ctx.kept = max(CHUNK_BYTES // (4 * len(w)), 128), []
+        ctx.transform, ctx.dtype, ctx.frozen = transform, dtype, not any(ctx.needs_input_grad[1:3])
         chunks, pulls = [], []
         for h, t in zip(hidden.split(ctx.rows), targets.split(ctx.rows), strict=True):
-            logits = _logits(h, w, b, transform)
+            logits = _logits(h.to(dtype), w, b, transform)
             slope = _slope(logits, transform) if training else 1.0
             entropy = mean = top1 = log_sum_sq = logits.new_zeros(len(h))
             if details:
@@ -94,9 +105,9 @@ class _Head(torch.autograd.Function):
             chunks.append((chosen, entropy, mean, top1, log_sum_sq))
             if training and ctx.frozen:
                 # A token's gradient is a scalar times this vector, so a frozen head is never needed again.
-                pulls.append(_direction(probabilities, t, slope).to(w.dtype) @ w)
-            elif training and (len(chunks) * ctx.rows * len(w) * w.element_size() <= KEPT_BYTES):
-                ctx.kept.append(_direction(probabilities, t, slope).to(w.dtype))
+                pulls.append(_Direction.of(probabilities, t, slope, dtype).pull(w, weight[t]))
+            elif training and len(chunks) * ctx.rows * len(w) * dtype.itemsize <= KEPT_BYTES:
+                ctx.kept.append(_Direction.of(probabilities, t, slope, dtype))
         if training:
             ctx.save_for_backward(*([torch.cat(pulls)] if ctx.frozen else [hidden, weight, bias, targets]))
         outputs = tuple(torch.cat(parts) for parts in zip(*chunks, strict=True))
@@ -107,10 +118,9 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         factor = -grad[:, None]
         if ctx.frozen:
-            (pulls,) = ctx.saved_tensors
-            return (pulls * factor).to(pulls.dtype), *[None] * 6
+            return ctx.saved_tensors[0] * factor, None, None, None, None
         hidden, weight, bias, targets = ctx.saved_tensors
-        w, b = _cast(weight, bias, hidden, ctx.transform)
+        w, b = _cast(weight, bias, ctx.dtype, ctx.transform.vocabulary)
         grad_weight = torch.zeros(weight.shape, device=w.device)
         grad_bias = None if bias is None else torch.zeros(bias.shape, device=w.device)
         grad_hidden = []
@@ -118,17 +128,19 @@ class _Head(torch.autograd.Function):
             if ctx.kept:
                 direction = ctx.kept.pop(0)
             else:
-                logits = _logits(h, w, b, ctx.transform)
+                logits = _logits(h.to(w.dtype), w, b, ctx.transform)
                 slope = _slope(logits, ctx.transform)
-                direction = _direction(torch.softmax(logits, -1, out=logits), t, slope).to(w.dtype)
-            grad_hidden.append((direction @ w * f).to(h.dtype))
+                direction = _Direction.of(torch.softmax(logits, -1, out=logits), t, slope, w.dtype)
+            grad_hidden.append(direction.pull(w, weight[t]) * f)
             if w.dtype == torch.float32:
-                grad_weight[: len(w)].addmm_(direction.T, h * f)
+                grad_weight[: len(w)].addmm_(direction.others.T, h * f)
             else:
-                grad_weight[: len(w)] += direction.T @ (h * f).to(h.dtype)
+                grad_weight[: len(w)] += direction.others.T @ (h * f).to(w.dtype)
+            grad_weight.index_add_(0, t, direction.own * f * h)
             if grad_bias is not None:
-                grad_bias[: len(w)] += f[:, 0] @ direction.float()
-        return torch.cat(grad_hidden), grad_weight, grad_bias, *[None] * 4
+                grad_bias[: len(w)] += f[:, 0] @ direction.others.float()
+                grad_bias.index_add_(0, t, (direction.own * f)[:, 0])
+        return torch.cat(grad_hidden), grad_weight, grad_bias, None, None
 
 
 def triton_scores(hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, transform: Transform) -> TokenScores:
@@ -149,6 +161,8 @@ def score_tokens(
     if hidden.is_cuda:
         return triton_scores(hidden, weight, bias, targets, transform)
     kind = hidden.device.type
-    hidden = hidden.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype)
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
     with torch.autocast(kind, enabled=False):
-        return TokenScores(*_Head.apply(hidden, weight, bias, targets, transform, details, torch.is_grad_enabled()))
+        return TokenScores(
+            *_Head.apply(hidden, weight, bias, targets, (transform, dtype, details, torch.is_grad_enabled()))
+        )

@@ -16,7 +16,7 @@ from ..data.collate import REFERENCE_KEYS, pad_groups, padded_order
 from ..data.groups import Group, Pack
 from ..notices import notify
 from .attention import Layout, hold_through_backward, on_device, switched_to_tree
-from .families import is_listed, language_model
+from .families import backbone, is_listed, language_model
 from .head import TokenScores, Transform, score_tokens
 from .pairs import PairLogps, sum_pairs
 from .tree import Targets, build_tree, find_targets
@@ -144,7 +144,7 @@ class Scorer:
         kwargs = {key: value for key, value in kwargs.items() if value is not None} | {"use_cache": False}
         with self.precision():
             with switched_to_tree(config) if layout else nullcontext():
-                output = base.base_model(**kwargs, **({"tree_layout": layout} if layout else {}))
+                output = backbone(base)(**kwargs, **({"tree_layout": layout} if layout else {}))
             hidden = output.last_hidden_state
             if layout:
                 _require_every_layer(layout, base)
