@@ -50,6 +50,20 @@ def row_settings(row: str, batch_size: int) -> dict[str, Any]:
     return {}
 
 
+def zero_settings(stage: int, cuda: bool) -> dict[str, Any]:
+    """The same for every row. On a CPU it is fp32, since DeepSpeed's bf16 would time the emulation of bf16."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled inside the timing.
+    automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    zero = {"stage": stage, "reduce_bucket_size": 5_000_000}
+    config = dict.fromkeys((*automatic, "gradient_clipping"), "auto") | {"zero_optimization": zero}
+    if cuda:
+        return {"deepspeed": config | {"bf16": {"enabled": "auto"}}}
+    deepspeed.init_distributed("gloo")
+    return {"deepspeed": config, "bf16": False, "ddp_backend": "gloo"}
+
+
 def measure(options: argparse.Namespace) -> None:
     """Run one row in this process and leave its figures in the scratch folder."""
     import torch
@@ -62,7 +76,6 @@ def measure(options: argparse.Namespace) -> None:
     data = load_dataset("json", data_files=options.data, split="train", cache_dir=str(scratch / row))
     data = data.select(range(options.skip, options.skip + options.pairs))
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     settings = {
         "output_dir": str(scratch / row),
         "use_cpu": not cuda,
@@ -74,8 +87,12 @@ def measure(options: argparse.Namespace) -> None:
         "report_to": "none",
         **row_settings(row, options.batch_size),
     }
+    if options.zero:
+        settings |= zero_settings(options.zero, cuda)
     if row.startswith("ours"):
         settings["ref_store"] = str(scratch / ("store" if row in ("ours", "ours-warm") else f"store-{row}"))
+    args = config_class(**settings)  # Before the model, so that ZeRO-3 loads it sharded.
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     peft_config = None
     if options.lora:
         from peft import LoraConfig
@@ -94,7 +111,7 @@ def measure(options: argparse.Namespace) -> None:
     start = time.perf_counter()
     trainer = trainer_class(
         model,
-        args=config_class(**settings),
+        args=args,
         train_dataset=data,
         eval_dataset=data if options.task == "evaluate" else None,
         processing_class=tokenizer,
@@ -108,13 +125,15 @@ def measure(options: argparse.Namespace) -> None:
     report(losses=[log[key] for log in trainer.state.log_history if key in log])
 
 
-def launch(row: str, scratch: str) -> dict[str, Any]:
-    done = subprocess.run(
-        [sys.executable, *sys.argv, "--measure", row, "--scratch", scratch], capture_output=True, text=True
-    )
+def launch(row: str, scratch: str, processes: int) -> dict[str, Any]:
+    """The figures of a row, with the highest peak of its processes."""
+    torchrun = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", f"--nproc_per_node={processes}"]
+    python = [sys.executable, *(torchrun if processes > 1 else [])]
+    done = subprocess.run([*python, *sys.argv, "--measure", row, "--scratch", scratch], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"The row {row!r} failed:\n{done.stderr[-4000:]}")
-    return json.loads(Path(scratch, f"{row}.0.json").read_text())
+    ranks = [json.loads(Path(scratch, f"{row}.{rank}.json").read_text()) for rank in range(processes)]
+    return ranks[0] | {"peak": max(rank["peak"] for rank in ranks)}
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
@@ -147,6 +166,8 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=16)
     parser.add_argument("--skip", type=int, default=0, help="rows to pass over at the start of the file")
     parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--processes", type=int, default=1, help="each takes --batch-size pairs in a step")
+    parser.add_argument("--zero", type=int, choices=[1, 2, 3], help="a DeepSpeed ZeRO stage, for several processes")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     parser.add_argument("--time-limit", type=float, default=900, help="seconds after which a row is stopped")
@@ -164,7 +185,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for row in (row for row in ROWS if row in options.rows):
             print(f"Running: {ROWS[row]}", file=sys.stderr, flush=True)
-            results[row] = launch(row, scratch)
+            results[row] = launch(row, scratch, options.processes)
             if options.results:
                 options.results.write_text(json.dumps(results))
     print(table({row: results[row] for row in ROWS if row in results}))

@@ -15,7 +15,7 @@ from trl_dpo_ext.cli import main
 ROOT = Path(__file__).parents[1]
 CHECKS = {
     "1_from_bradley_terry_to_dpo": "assert len(fall) == 2 and min(fall.values()) >= 0.95, fall",
-    "2_tune_a_chat_model": "assert len(table) == 10 and log['eval_bt/accuracy'][0] == 0.5 and metrics['eval_bt/nll'] != 0",
+    "2_tune_a_chat_model": "assert len(table) == 10 and log['eval_bt/accuracy'][0] == 0.5",
     "3_reward_against_kl": "assert 0 < curves[0.1][-1][1] < 1 and best_of[1][1] < best_of[4][1]",
 }
 

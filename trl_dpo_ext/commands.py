@@ -134,9 +134,7 @@ def check(options: argparse.Namespace) -> None:
         assert held_out is not None
         print(held_out.text(found, row_numbers=50))
     example = group_from_row(dataset[0], options.max_length)
-    print(
-        f"\nRows count from 0. Row {example.row}, with the scored tokens in [[ ]]:\n{marked_example(example, tokenizer)}"
-    )
+    print(f"\nRows count from 0. Row {example.row}, with scored tokens in [[ ]]:\n{marked_example(example, tokenizer)}")
 
 
 def score(options: argparse.Namespace) -> None:

@@ -48,10 +48,10 @@ class DPOConfig(trl.DPOConfig):
     def __post_init__(self) -> None:
         self._recompute_as_needed = self.activation_checkpointing is None and self.gradient_checkpointing is None
         if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(LOWER_IS_BETTER):
-            self.greater_is_better = False
+            self.greater_is_better: bool | None = False
         if not (self.use_cpu or torch.accelerator.is_available() or is_torch_xla_available()):
             notify("no GPU was found, so this runs on the CPU.")
-            self.use_cpu = True
+            self.use_cpu: bool = True
         super().__post_init__()
         if self.use_cpu and self.deepspeed_plugin is not None and torch.distributed.is_initialized():
             import deepspeed

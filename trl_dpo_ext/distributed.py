@@ -80,7 +80,7 @@ def whole(tensor: Tensor) -> Iterator[Tensor]:
         with deepspeed.zero.GatheredParameters([tensor]):
             yield tensor.detach()
     else:
-        yield tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+        yield tensor.full_tensor().detach() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 @torch.no_grad()

@@ -46,7 +46,7 @@ def size(groups: Sequence[Group], tree: bool) -> int:
 
 def _gathered(groups: Sequence[Group]) -> int:
     """Each answer holds a copy of its prompt's keys and values, a small part of a token's activations."""
-    return sum(len(tokens) for group in groups for tokens in group.sequences) // 16
+    return sum(len(tokens) for group in groups for tokens in group.sequences) // 10
 
 
 def spread(groups: Sequence[Group], ranks: int) -> list[list[Group]]:

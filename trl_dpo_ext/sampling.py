@@ -1,4 +1,4 @@
-"""A callback that samples answers during evaluation: a model can start repeating itself while its loss looks healthy."""
+"""Samples answers during evaluation: a model can start repeating itself while its loss looks healthy."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -97,6 +97,5 @@ class SampleAnswersCallback(TrainerCallback):
         self.trainer.log(logs)
         if state.is_world_process_zero:
             for prompt, text in zip(self.prompts[: self.show], texts, strict=False):
-                print(
-                    f"step {state.global_step}: {prompt if isinstance(prompt, str) else prompt[-1]['content']!r} -> {text!r}"
-                )
+                question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+                print(f"step {state.global_step}: {question!r} -> {text!r}")

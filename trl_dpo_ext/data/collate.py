@@ -85,8 +85,8 @@ class PackCollator:
     collator: Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
-        stock = self.collator
-        if type(stock) is DataCollatorForPreference:
+        stock: Any = self.collator
+        if stock.__class__ is DataCollatorForPreference:
             groups = [group_from_row(row, stock.max_length, stock.truncation_mode == "keep_end") for row in rows]
             return {**pad_groups(groups, stock.pad_token_id, stock.pad_to_multiple_of), "pack": Pack(groups)}
         if "completions_ids" in rows[0]:

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import transformers
 from datasets import Dataset, Features, IterableDataset, List, Value
+from datasets.fingerprint import Hasher
+from transformers import TokenizersBackend
 
 from .. import __version__
 from .check import DataCheck, Facts, facts_of
@@ -92,11 +95,21 @@ def _usable(facts: list[int]) -> bool:
     return not (known.no_room or known.undecided)
 
 
+def _fingerprint(dataset: Dataset, processor: Any, limits: Limits) -> str | None:
+    """Left to `datasets`, hashing a tokenizer's vocabulary entry by entry takes longer than many a dataset does."""
+    if not isinstance(processor, TokenizersBackend):
+        return None
+    skipped = ("_tokenizer", "_vocab", "_merges", "deprecation_warnings")
+    settings = {name: value for name, value in vars(processor).items() if name not in skipped}
+    own = type(processor), processor.backend_tokenizer.to_str(), settings
+    return Hasher.hash((dataset._fingerprint, own, limits, transformers.__version__))
+
+
 def first_row(dataset: Any, name: str) -> dict[str, Any]:
     if not isinstance(dataset, Dataset | IterableDataset):
         raise TypeError(
             f"The {name} dataset must be a `datasets.Dataset` or `IterableDataset`, not {type(dataset).__name__}. "
-            "Pick one split of a `DatasetDict`; wrap a list with `Dataset.from_list`; read a file with `load_preferences`."
+            "Pick one split of a `DatasetDict`, or use `Dataset.from_list` or `load_preferences`."
         )
     row = next(iter(dataset), None)
     if row is None:
@@ -128,6 +141,7 @@ def prepare(
         fn_kwargs=options,
         features=Features({**dataset.features, **added}),
         num_proc=num_proc,
+        new_fingerprint=_fingerprint(dataset, processor, limits),
         desc=f"Tokenizing {name} dataset",
     ).with_format(None)
     numbers = dataset.data.column(FACTS).combine_chunks().flatten().to_numpy()

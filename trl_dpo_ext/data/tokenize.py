@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
-from transformers import ProcessorMixin
+from transformers import ProcessorMixin, TokenizersBackend
 from trl.data_utils import prepare_multimodal_messages
 
 from .groups import shared_length
 from .layouts import DataError, Message
+
+_ENCODING_STEPS = ("apply_chat_template", "__call__", "_encode_plus")
 
 
 def tokenizer_of(processor: Any) -> Any:
@@ -20,6 +22,19 @@ def tokenizer_of(processor: Any) -> Any:
 def _encode_texts(tokenizer: Any, texts: list[str], add_special_tokens: bool) -> list[np.ndarray]:
     encoded = tokenizer(texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
     return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
+
+
+def _encode_chats(tokenizer: Any, chats: list[Any], options: dict[str, Any]) -> list[list[int]]:
+    def usual(some: list[Any]) -> list[list[int]]:
+        return tokenizer.apply_chat_template(some, return_dict=False, tokenizer_kwargs={"verbose": False}, **options)
+
+    stock = all(getattr(type(tokenizer), name, None) is getattr(TokenizersBackend, name) for name in _ENCODING_STEPS)
+    if not stock or options.get("sanitize_control_tokens", tokenizer.sanitize_control_tokens):
+        return usual(chats)
+    # The usual call also turns the backend's padding and truncation off. It spends a third of its time on offsets.
+    first = usual(chats[:1])
+    texts = tokenizer.apply_chat_template(chats[1:], tokenize=False, **options) if chats[1:] else []
+    return first + [each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def encode(processor: Any, texts: list[Any], as_prompt: bool = False, **options: Any) -> list[np.ndarray]:
@@ -35,13 +50,12 @@ def encode(processor: Any, texts: list[Any], as_prompt: bool = False, **options:
             "it is a chat, and the tokenizer has no chat template. Set `tokenizer.chat_template`, or give `prompt`, "
             "`chosen` and `rejected` as strings."
         )
-    options.update(add_generation_prompt=as_prompt, tokenize=True, return_dict=True)
+    options["add_generation_prompt"] = as_prompt
     if processor is tokenizer:
-        batch = tokenizer.apply_chat_template(texts, tokenizer_kwargs={"verbose": False}, **options)["input_ids"]
+        batch = _encode_chats(tokenizer, texts, options)
     else:
-        batch = [
-            processor.apply_chat_template(prepare_multimodal_messages(t), **options)["input_ids"][0] for t in texts
-        ]
+        chats = map(prepare_multimodal_messages, texts)
+        batch = [processor.apply_chat_template(chat, tokenize=True, **options)[0] for chat in chats]
     return [np.array(ids, np.int32) for ids in batch]
 
 

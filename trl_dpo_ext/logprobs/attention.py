@@ -53,9 +53,13 @@ class Layout:
         return self._cache[name]
 
 
+def _one_per_query(x: Tensor, q: Tensor) -> Tensor:
+    """Repeats grouped heads. CUDA's masked kernels need that, and on a CPU it spreads the work over more threads."""
+    return x[:, :, None].expand(-1, -1, q.size(1) // x.size(1), -1).flatten(1, 2)
+
+
 def _explicit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float, cap: float | None, sinks: Any) -> Tensor:
     """Attention written out, for the soft cap and the sinks that SDPA lacks."""
-    k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     scores = q @ k.mT * scale
     scores = (torch.tanh(scores / cap) * cap if cap else scores).float() + bias
     if sinks is not None:
@@ -65,9 +69,7 @@ def _explicit(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float, cap: 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
     queries, keys = q.size(2), k.size(2)
-    if q.device.type != "cpu":  # The kernels that take a mask do not take grouped queries.
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-    attend = functools.partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=q.size(1) != k.size(1))
+    attend = functools.partial(F.scaled_dot_product_attention, scale=scale)
     if (window and keys > window) or 3 * queries < 2 * keys:
         return attend(q, k, v, attn_mask=layout.bias(queries, keys, window, q))
     if queries == keys:
@@ -89,7 +91,7 @@ def attend_by_run(
     """One call for each run. All tensors have the shape (nodes, heads, width)."""
     nodes, key_lengths, _ = layout.keys(window, k.device)
     # One gather and one split: the backward pass of a slice would allocate the whole row for every run.
-    keys, values = (x.index_select(0, nodes).split(key_lengths) for x in (k, v))
+    keys, values = (_one_per_query(x.index_select(0, nodes), q).split(key_lengths) for x in (k, v))
     outputs = []
     with sdpa_kernel(BACKENDS):
         for run in zip(q.split(layout.query_lengths), keys, values, strict=True):
@@ -110,7 +112,7 @@ def attend_at_once(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float
     if _takes_grouped_queries(varlen.varlen_attn):
         options["enable_gqa"] = True
     else:
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+        k, v = _one_per_query(k, q), _one_per_query(v, q)
     longest = max(layout.query_lengths), max(key_lengths)
     output: Any = varlen.varlen_attn(q.contiguous(), k, v, offsets[0], offsets[1], *longest, **options)
     return output

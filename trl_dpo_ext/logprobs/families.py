@@ -6,7 +6,6 @@ This is a list and not a numerical probe: a hybrid that leaks between branches c
 from typing import Any
 
 import torch
-from accelerate.utils import is_peft_model
 
 # Each has a test against one sequence at a time, at lengths past its window.
 TREE_FAMILIES = frozenset(
@@ -23,7 +22,7 @@ def language_model(model: Any) -> Any:
     """The transformers model inside the wrappers of DDP, DeepSpeed, `torch.compile` and PEFT."""
     while (inner := model._modules.get("_orig_mod", model._modules.get("module"))) is not None:
         model = inner
-    return model.get_base_model() if is_peft_model(model) else model
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def backbone(base: Any) -> Any:

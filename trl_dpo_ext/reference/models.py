@@ -51,6 +51,7 @@ class SeparateModel:
                 shard.data = data.to(shard.device)
             self._shapes = []
         yield self.wrapped
+        _reshard(self.module)
 
     def park(self, folder: str) -> None:
         """Free the weights. They are kept on disk, since a later `evaluate` may bring pairs that have no score yet."""
@@ -117,8 +118,6 @@ def _adds_nothing(model: Any, trainable: dict[str, Tensor]) -> bool:
 
 class EarlierAdapter:
     """The policy's own base model, under the trainable weights that it had at the start, or under no adapter."""
-
-    owned = False
 
     def __init__(self, policy: Any, base_only: bool = False) -> None:
         self.module = policy

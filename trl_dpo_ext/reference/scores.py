@@ -60,7 +60,7 @@ class Reference:
             return
         results = []
         with self.source.active(policy) as model, evaluating(model):
-            for slot in np.flatnonzero(needed):
+            for slot in np.flatnonzero(needed).tolist():
                 pack = packs[slot]
                 part = pack if pack.tensors else replace(pack, groups=missing[slot] or [filler_group()])
                 scores = self.forward(model, part)
