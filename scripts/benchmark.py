@@ -6,6 +6,7 @@ The clock runs from building the trainer to the end of the job, so it covers tok
 """
 
 import argparse
+import copy
 import importlib
 import json
 import os
@@ -68,7 +69,7 @@ def measure(options: argparse.Namespace) -> None:
     """Run one row in this process and leave its figures in the scratch folder."""
     import torch
     from datasets import load_dataset
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     row, scratch, cuda = options.measure, Path(options.scratch), torch.cuda.is_available()
     package = importlib.import_module("trl" if row.startswith("trl") else "trl_dpo_ext")
@@ -92,7 +93,16 @@ def measure(options: argparse.Namespace) -> None:
     if row.startswith("ours"):
         settings["ref_store"] = str(scratch / ("store" if row in ("ours", "ours-warm") else f"store-{row}"))
     args = config_class(**settings)  # Before the model, so that ZeRO-3 loads it sharded.
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    reference = None
+    if options.from_config:
+        torch.manual_seed(0)
+        with torch.device(args.device):
+            config = AutoConfig.from_pretrained(options.model)
+            model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.from_config))
+        if row.startswith("trl") and not options.lora:  # TRL would look for the weights on disk.
+            reference = copy.deepcopy(model)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     peft_config = None
     if options.lora:
         from peft import LoraConfig
@@ -111,6 +121,7 @@ def measure(options: argparse.Namespace) -> None:
     start = time.perf_counter()
     trainer = trainer_class(
         model,
+        reference,
         args=args,
         train_dataset=data,
         eval_dataset=data if options.task == "evaluate" else None,
@@ -168,6 +179,7 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--processes", type=int, default=1, help="each takes --batch-size pairs in a step")
     parser.add_argument("--zero", type=int, choices=[1, 2, 3], help="a DeepSpeed ZeRO stage, for several processes")
+    parser.add_argument("--from-config", metavar="DTYPE", help="use random weights of this dtype, such as float32")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     parser.add_argument("--time-limit", type=float, default=900, help="seconds after which a row is stopped")

@@ -84,6 +84,7 @@ def test_check_needs_only_a_tokenizer(capsys):
         (["train", *COMMON, "--bogus", "1"], "Unknown arguments"),
         (["train", *COMMON, "--rpo_alpha", "1"], "older TRL"),
         (["train", *COMMON, "--eval_strategy", "epoch"], "no held-out split"),
+        (["train", "--config"], "needs the path"),
         (["train", "--dataset_name", "pairs.jsonl"], "--model_name_or_path"),
     ],
 )

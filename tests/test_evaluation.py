@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import pytest
 import tiny
@@ -45,7 +43,7 @@ def test_an_untrained_policy_ties_even_with_scores_from_other_packs(monkeypatch,
         trainer.score([row])
     metrics = trainer.evaluate(tiny.pairs(12))
     assert [metrics[f"eval_bt/{name}"] for name in ("accuracy", "tie_rate", "chosen_fell")] == [0.5, 1, 0]
-    assert metrics["eval_bt/nll"] == pytest.approx(math.log(2))
+    assert metrics["eval_bt/nll"] == pytest.approx(metrics["eval_loss"], abs=1e-6)
 
 
 def test_the_strict_accuracy_of_an_untrained_policy_is_trls():

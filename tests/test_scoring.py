@@ -47,7 +47,7 @@ def test_models_and_adapters_by_name():
     adapted.save_pretrained("adapter")
     data = tiny.pairs(4)
     assert_table(score_pairs("tuned", "base", data), tuned, base)
-    assert_table(score_pairs("adapter", None, data), adapted, base)
+    assert_table(score_pairs("adapter", None, score_pairs("base", "tuned", data)), adapted, base)
     assert_table(score_pairs("tuned", "adapter", data), tuned, adapted)
     assert_table(score_pairs(adapted.train(), None, data), adapted, base)
     assert adapted.training

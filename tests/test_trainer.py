@@ -121,6 +121,23 @@ def test_a_subclass_that_edits_the_batch_and_the_loss_matches_trl():
     tiny.assert_same_run(ours, tiny.run(*common, cls=subclass(trl.DPOTrainer), stock=True, **SEVERAL_STEPS))
 
 
+def test_a_compute_loss_written_from_scratch_matches_trl():
+    def compute_loss(self, model, inputs, **_):
+        ours, theirs = (m(inputs["input_ids"], inputs["attention_mask"]).logits for m in (model, self.ref_model))
+        return (ours - theirs.detach()).square().mean()
+
+    policy = tiny.model()
+    own = [type("Own", (base,), {"compute_loss": compute_loss}) for base in (DPOTrainer, trl.DPOTrainer)]
+    tiny.assert_same_run(*(tiny.run(policy, tiny.nudged(policy), cls=cls, **SEVERAL_STEPS) for cls in own))
+
+
+def test_packs_can_be_capped():
+    policy = tiny.model()
+    seen = tiny.count_tokens(policy)
+    tiny.assert_same_run(tiny.run(policy, max_pack_tokens=100), tiny.run(), 1e-5)
+    assert 60 < max(seen) <= 100
+
+
 def test_an_overridden_forward_serves_policy_and_reference():
     class PerToken(DPOTrainer):
         def concatenated_forward(self, model, batch):

@@ -126,7 +126,9 @@ def place_reference(source: SeparateModel, accelerator: Any, args: Any) -> None:
     elif plugin is not None:
         if plugin.zero_stage == 3:
             raise ValueError("Under ZeRO-3 every model is sharded. Set `ref_sharding` to 'zero3' or 'offload'.")
-        source.module.to(accelerator.device, _engine_dtype(accelerator))
+        # Like the engine, cast weights only: rotary frequencies in half precision would shift every position.
+        for parameter in source.module.to(accelerator.device).parameters():
+            parameter.data = parameter.data.to(_engine_dtype(accelerator) or parameter.dtype)
     elif accelerator.distributed_type == "FSDP":
         source.wrapped, source.owned = prepare_fsdp(source.module, accelerator), False
     elif not (getattr(source.module, "hf_device_map", None) or getattr(source.module, "is_quantized", False)):

@@ -45,10 +45,10 @@ def effective_size(credits: np.ndarray, prompts: np.ndarray | None) -> float:
         return count
     _, cluster, sizes = np.unique(prompts, return_inverse=True, return_counts=True)
     clusters = len(sizes)
-    if clusters == count:
+    if clusters in (1, count):  # With one prompt, or none, the accuracy is of that prompt alone.
         return count
     spread = (np.bincount(cluster, credits - mean) ** 2).sum()
-    if clusters == 1 or spread < 1e-12:  # The data says nothing about the correlation, so assume that it is complete.
+    if spread < 1e-12:  # The data says nothing about the correlation, so assume that it is complete.
         return count**2 / (sizes**2).sum()
     variance = clusters / (clusters - 1) * spread / count**2
     # The variance is itself estimated from few prompts: Student's t in place of z, by its series in 1 / df.
@@ -91,7 +91,7 @@ def bradley_terry_metrics(
     Args:
         chosen_rewards, rejected_rewards: One reward for each pair, implicit or from a reward model.
         prompts: A string or number for each pair. Pairs that share one are not counted as independent.
-        tie_tolerance: Margins up to this size are ties. One number, or one for each pair.
+        tie_tolerance: Margins up to this size are ties, for accuracy and calibration. One number, or one for each pair.
     """
     chosen, rejected = as_vector(chosen_rewards, "chosen_rewards"), as_vector(rejected_rewards, "rejected_rewards")
     prompts = None if prompts is None else np.asarray(prompts[:])
@@ -106,8 +106,8 @@ def bradley_terry_metrics(
         "accuracy_low": low,
         "accuracy_high": high,
         "tie_rate": (margins == 0).mean(),
-        "nll": np.logaddexp(0, -margins).mean(),
-        "brier": (sigmoid(-margins) ** 2).mean(),
+        "nll": np.logaddexp(0, rejected - chosen).mean(),
+        "brier": (sigmoid(rejected - chosen) ** 2).mean(),
         "ece": (counts * np.abs(confidence - accuracy)).sum() / len(margins),
     }
     return {name: float(value) for name, value in metrics.items()}

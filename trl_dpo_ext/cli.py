@@ -21,12 +21,14 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (check, score):
         command.add_argument("--model_name_or_path", "--model", required=True, help="a Hub id or a folder")
         command.add_argument("--dataset_name", "--data", required=True, help="a file, a folder or a Hub id")
+        command.add_argument("--dataset_config", help="the configuration of a Hub dataset")
         command.add_argument("--split", default="train", help="of a folder or a Hub dataset (default: train)")
         command.add_argument("--columns", nargs="+", metavar="OURS=YOURS", help="such as prompt=question chosen=best")
         command.add_argument(
             "--max_length", type=int, default=1024, help="tokens of prompt plus answer (default: 1024)"
         )
     check.add_argument("--eval_dataset_name", help="held-out data, to check too and to compare with")
+    check.add_argument("--eval_split", default="test", help="of --eval_dataset_name (default: test)")
     score.add_argument("--ref_model", help="the model that training started from; for an adapter, its base by default")
     score.add_argument("--beta", type=float, default=0.1, help="as in training (default: 0.1)")
     score.add_argument(

@@ -35,7 +35,10 @@ def _training_split(script: Any, mixture: Any, own: DataArguments, split: str, h
 
     name = (held_out and own.eval_dataset_name) or script.dataset_name
     if mixture.datasets and not (held_out and own.eval_dataset_name):
-        return get_dataset(mixture)[split]
+        splits = get_dataset(mixture)
+        if split not in splits:
+            raise ValueError(f"The mixture has no {split!r} split. Set `test_split_size`, or --eval_strategy no.")
+        return splits[split]
     if not name:
         raise ValueError("Give the data as --dataset_name: a file, a folder or a Hub id.")
     if held_out and not own.eval_dataset_name and Path(name).is_file():
@@ -80,6 +83,8 @@ def train(argv: list[str]) -> None:
         def error(self, message: str) -> NoReturn:  # Without the hundred lines of usage.
             raise ValueError(message)
 
+    if argv[-1:] == ["--config"]:
+        raise ValueError("--config needs the path of a YAML file.")
     kinds = trl.ScriptArguments, DPOConfig, trl.ModelConfig, trl.DatasetMixtureConfig, DataArguments
     try:
         script, args, model, mixture, own, in_config, typed = Parser(
@@ -124,13 +129,18 @@ def check(options: argparse.Namespace) -> None:
     from .data.prepare import Limits, prepare
 
     columns, limits = _mapping(options.columns), Limits(options.max_length)
-    rows = load_preferences(options.dataset_name, columns, options.split)
+    rows = load_preferences(options.dataset_name, columns, options.split, options.dataset_config)
     tokenizer = AutoTokenizer.from_pretrained(options.model_name_or_path)
     dataset, found = prepare(rows, tokenizer, limits, "train")
     assert found is not None
     print(found.text(row_numbers=50))
     if options.eval_dataset_name:
-        _, held_out = prepare(load_preferences(options.eval_dataset_name, columns, "test"), tokenizer, limits, "eval")
+        _, held_out = prepare(
+            load_preferences(options.eval_dataset_name, columns, options.eval_split, options.dataset_config),
+            tokenizer,
+            limits,
+            "eval",
+        )
         assert held_out is not None
         print(held_out.text(found, row_numbers=50))
     example = group_from_row(dataset[0], options.max_length)
@@ -146,7 +156,7 @@ def score(options: argparse.Namespace) -> None:
         raise ValueError(f"--output must end in one of {', '.join(FORMATS)}, and differ from --report.")
     for path in (path for path in (output, report) if path.exists() and not options.overwrite):
         raise FileExistsError(f"{path} exists. Choose another name, or add --overwrite.")
-    dataset = load_preferences(options.dataset_name, _mapping(options.columns), options.split)
+    dataset = load_preferences(options.dataset_name, _mapping(options.columns), options.split, options.dataset_config)
 
     from .metrics import SCORE_COLUMNS, table_metrics
     from .report.page import write_report

@@ -19,7 +19,7 @@ LOWER_IS_BETTER = ("bt/nll", "bt/brier", "bt/ece", "bt/chosen_fell", "bt/tie_rat
 
 @dataclass
 class DPOConfig(trl.DPOConfig):
-    """Every option of `trl.DPOConfig`, and three more.
+    """Every option of `trl.DPOConfig`, and four more.
 
     Unless `activation_checkpointing` is set, layers are recomputed only for packs that would not fit otherwise.
     """
@@ -27,6 +27,10 @@ class DPOConfig(trl.DPOConfig):
     prefix_tree: bool = field(
         default=True,
         metadata={"help": "Share prefixes wherever that is exact. False uses the padded layout for every model."},
+    )
+    max_pack_tokens: int | None = field(
+        default=None,
+        metadata={"help": "At most this many tokens in a forward pass, or one row. By default, from the free memory."},
     )
     ref_store: str | None = field(
         default=None,

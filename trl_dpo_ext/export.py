@@ -2,22 +2,25 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
 FORMATS = (".parquet", ".jsonl", ".csv")
+_NOT_TEXT = re.compile(r"[\t\r]|\s*([=+\-@]|([\d.][\d.,:/%e\s-]*|true|false)$)", re.IGNORECASE)
+
+
+def needs_text_mark(text: str) -> bool:
+    """Whether a spreadsheet would run this as a formula, or turn it into a number, a date or a truth value."""
+    return bool(_NOT_TEXT.match(text))
 
 
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    # A spreadsheet would run these as formulas. The apostrophe is its own mark for text.
-    formula = isinstance(value, str) and (
-        value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
-    )
-    return f"'{value}" if formula else value
+    return f"'{value}" if isinstance(value, str) and needs_text_mark(value) else value
 
 
 def write_table(table: Dataset, path: Path) -> None:

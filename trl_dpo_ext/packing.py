@@ -25,6 +25,9 @@ class Budget:
     without_recompute: int = 0
     tree: bool = True
 
+    def capped(self, tokens: int | None) -> "Budget":
+        return self if tokens is None else replace(self, target=min(self.target, tokens), limit=min(self.limit, tokens))
+
 
 class Plan(NamedTuple):
     packs: list[Pack]  # This rank's. Every rank has as many.
@@ -112,7 +115,7 @@ def _filler(like: Pack | None) -> Pack:
     """Repeats a verbatim pack, since its images run modules that plain tokens would skip."""
     if like is not None and like.verbatim:
         return replace(like, groups=[replace(group, filler=True) for group in like.groups])
-    return Pack([filler_group()])
+    return Pack([filler_group()], pad_groups([filler_group()], pad_token_id=0))
 
 
 def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bool) -> Plan:
@@ -122,7 +125,11 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
     counted = [group for own in everyone for groups in own for group in groups if not group.filler]
     if not counted:
         return Plan([], 0, 0)
-    if keep_batches or any(verbatim for own in gathered for _, verbatim in own):
+    verbatim = any(flag for own in gathered for _, flag in own)
+    example = batches[-1] if batches else None
+    if verbatim and not all(gathered):
+        example = next(filter(None, ranks.gather(example)))
+    if keep_batches or verbatim:
         packs = [b if b.verbatim or all(not g.filler for g in b.groups) else _counted_only(b) for b in batches]
     else:
         if not budget.tree:  # The memory of other architectures is unknown, but TRL's own micro-batch must fit.
@@ -130,7 +137,7 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
             budget = replace(budget, limit=min(budget.limit, largest))
         everyone = regroup(counted, ranks.size, budget)
         packs = [Pack(groups) for groups in everyone[ranks.index]]
-    packs += [_filler(packs[-1] if packs else None) for _ in range(max(map(len, everyone)) - len(packs))]
+    packs += [_filler(example) for _ in range(max(map(len, everyone)) - len(packs))]
     mean_chosen_length = sum(group.mean_chosen_length for group in counted) / len(counted)
     for slot, pack in enumerate(packs):
         pack.mean_chosen_length = mean_chosen_length

@@ -90,9 +90,8 @@ class Records:
         return Scored(policy, reference, dict(zip(PLACE, place[order].T, strict=True)))
 
 
-def logged_metrics(scored: Scored, beta: float, dtype: torch.dtype) -> dict[str, float]:
+def logged_metrics(scored: Scored, table: dict[str, np.ndarray]) -> dict[str, float]:
     """TRL's keys and the `bt/` keys."""
-    table = scored.table(beta, dtype)
     chosen, rejected = table["chosen_tokens"].sum(), table["rejected_tokens"].sum()
 
     def per_token(name: str, tokens: int) -> float:

@@ -10,16 +10,16 @@ from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset, concatenate_datasets
 from tqdm.auto import tqdm
 from transformers import AutoTokenizer
-from transformers.utils import find_adapter_config_file
+from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import create_model_from_path
 
 from .assembly import limits_of, pack_budget, use_tree, why_shape_matters
 from .data.check import DataCheck
-from .data.collate import PackCollator
+from .data.collate import REFERENCE_KEYS, PackCollator
 from .data.groups import Pack
 from .data.load import load_preferences
-from .data.prepare import prepare
+from .data.prepare import first_row, prepare
 from .data.tokenize import tokenizer_of
 from .distributed import Ranks
 from .evaluation import RowLoader, read_plans
@@ -88,7 +88,7 @@ def _load(model: Any, device: torch.device | None) -> Any:
 
 
 def _default_tokenizer(name: Any, model: Any) -> Any:
-    saved = isinstance(name, str | Path) and Path(name, "tokenizer_config.json").exists()
+    saved = isinstance(name, str | Path) and has_file(str(name), "tokenizer_config.json")
     if not (saved or model.config.name_or_path):
         raise ValueError("The model was built from a config, so its tokenizer is unknown. Pass `processing_class`.")
     return AutoTokenizer.from_pretrained(name if saved else model.config.name_or_path)
@@ -126,9 +126,11 @@ def score_pairs(
     check_vocabulary(policy, models[-1], tokenizer_of(processor))
     if models[-1].device != policy.device:
         raise ValueError(f"The policy is on {policy.device} and the reference on {models[-1].device}. Move one.")
-    if {"image", "images"} & set(getattr(dataset, "column_names", ())):
+    if {"image", "images"} & first_row(dataset, "score").keys():
         raise ValueError("`score_pairs` reads text. For data with images, use `DPOTrainer.score`.")
-    prepared, check = prepare(dataset, processor, limits_of(models, max_length), "score")
+    # The reference that was asked for wins over columns left by an earlier scoring.
+    rows = dataset.remove_columns([key for key in REFERENCE_KEYS if key in dataset.column_names])
+    prepared, check = prepare(rows, processor, limits_of(models, max_length), "score")
     note_unscored(check)
 
     pad_token_id = tokenizer_of(processor).pad_token_id or 0

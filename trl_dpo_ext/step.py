@@ -25,6 +25,7 @@ def mark_padding_rows(pack: Pack, accelerator: Any) -> None:
 class Step:
     """The micro-batches and losses of the step in progress."""
 
+    started: bool = False  # All micro-batches are in, so the next one opens a new step.
     batches: list[Pack] = field(default_factory=list)
     losses: list[tuple[Pack, Tensor]] = field(default_factory=list)
 

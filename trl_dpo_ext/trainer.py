@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import trl
 from datasets import Dataset
@@ -14,6 +15,7 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from . import assembly, losses
+from .advice import Advisor
 from .config import DPOConfig, note_idle_options, option, recompute_setting, validate
 from .data.collate import pack_of
 from .data.groups import Pack
@@ -92,7 +94,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         self._ranks = Ranks(args.process_index, args.world_size, self.accelerator.is_local_main_process)
         self._records, self._step = Records(), Step()
         self._budget: Budget | None = None
-        self._runnable = False
+        self._advisor, self._runnable = Advisor(), False
         if given:
             assembly.unfreeze_if_frozen(self.model)
         self._set_up_models(ref_model, base_only=assembly.starts_at_random(peft_config))
@@ -122,12 +124,13 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Collects a step's micro-batches. At the last one, runs them all as packs and returns the step's loss."""
-        if self._step.losses:
+        if self._step.started:
             self._step = Step()
         self._step.batches.append(as_micro_batch(inputs))
         total = torch.zeros((), device=self.args.device)
         if not self.accelerator.sync_gradients:
             return total
+        self._step.started = True
         mark_padding_rows(self._step.batches[-1], self.accelerator)
         self._budget = self._budget or self._pack_budget(training=True)
         coupled = self.aux_loss_enabled or losses.couples_pairs(self.loss_types, self.use_weighting)
@@ -146,7 +149,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
     ) -> Any:
         """The mean loss over the rows of one pack."""
         pack = pack_of(inputs, reread=self._batch_hooks)
-        if any(group.reference is None for group in pack.groups):
+        if self._batch_hooks or any(group.reference is None for group in pack.groups):
             self._reference.fill([pack], self.model)
         with _explaining_cut_images(self.args.max_length):
             policy = self._forward(model, {**inputs, "pack": pack})
@@ -179,7 +182,8 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
     def _accumulating(self, model: Any, pack: Pack, last: bool, divisor: float) -> Iterator[None]:
         state = self.accelerator.gradient_state
         state._set_sync_gradients(last)
-        syncs = last or self.is_deepspeed_enabled or state.plugin_kwargs.get("sync_each_batch")
+        # Without a sync, FSDP would hold whole gradients.
+        syncs = last or self.is_deepspeed_enabled or self.is_fsdp_enabled or state.plugin_kwargs.get("sync_each_batch")
         keeps_activations = recompute_setting(self.args) is None and not pack.recompute
         with (
             nullcontext() if syncs else self.accelerator.no_sync(model),
@@ -197,7 +201,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         return grad_norm
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._records, self._step, self._budget = Records(), Step(), None
+        self._reference.refresh()
         if resume_from_checkpoint is True:
             resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
         if isinstance(resume_from_checkpoint, str | Path):
@@ -209,17 +213,29 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         finally:
             self._step, self.is_in_train = Step(), False
 
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._records, self._step, self._budget = Records(), Step(), None
+        return super()._inner_training_loop(batch_size, *args, **kwargs)
+
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         self._settle_reference()
         super()._run_epoch(*args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if ("loss" in logs or "train_loss" in logs) and (scored := self._records.drain(self._ranks)):
-            logs.update({name: value for name, value in self._metrics_of(scored).items() if not math.isnan(value)})
+            logs.update(
+                {name: value for name, value in self._metrics_of(scored, True).items() if not math.isnan(value)}
+            )
         super().log(logs, start_time)
 
-    def _metrics_of(self, scored: Scored) -> dict[str, float]:
-        metrics = logged_metrics(scored, self.beta, self._scorer.coarsest_dtype(self.model))
+    def _table_of(self, scored: Scored) -> dict[str, np.ndarray]:
+        return scored.table(self.beta, self._scorer.coarsest_dtype(self.model))
+
+    def _metrics_of(self, scored: Scored, training: bool = False) -> dict[str, float]:
+        table, steps = self._table_of(scored), self.state.max_steps
+        due = max(20, min(steps / 2, self.args.get_warmup_steps(steps) + 200))
+        self._advisor.review(table, training, had_time=self.state.global_step >= due)
+        metrics = logged_metrics(scored, table)
         if self.aux_loss_enabled:
             metrics["aux_loss"] = losses.router_balance(scored.policy).item()
         return metrics | {"num_tokens": self._total_train_tokens}
@@ -248,7 +264,9 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         # These hooks are written for TRL's micro-batches and their tensors, so they get those.
         self._batch_hooks = self._overrides("concatenated_forward", "compute_loss", "prediction_step")
         fixed_shape = assembly.why_shape_matters(models, args.max_length) is not None
-        self._whole_batches = self._batch_hooks or fixed_shape or args.neftune_noise_alpha is not None
+        # Some optimizers update in every backward pass, and a search for the batch size needs it to bound memory.
+        per_batch = args.auto_find_batch_size or args.optim.endswith(("layerwise", "lomo")) or args.neftune_noise_alpha
+        self._whole_batches = bool(self._batch_hooks or fixed_shape or per_batch)
         own_forward = self._overrides("concatenated_forward")
         reusable = not (args.sync_ref_model or fixed_shape or own_forward)
         folder = store_folder(option(args, "ref_store"))
@@ -259,6 +277,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         self._implicit_reference = self._at_start = ref_model is None and not base_only
         if isinstance(source, SeparateModel):
             assembly.place_reference(source, accelerator, args)
+            self._reference.mark()
         if args.sync_ref_model:
             self.add_callback(SyncReference(source))
 
@@ -266,7 +285,8 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         plugin = self.accelerator.state.deepspeed_plugin
         stage = plugin.zero_stage if plugin else 3 * self.is_fsdp_enabled
         recompute = recompute_setting(self.args) if training else True
-        return assembly.pack_budget(self.model, self._scorer, self._ranks, training, recompute, stage)
+        budget = assembly.pack_budget(self.model, self._scorer, self._ranks, training, recompute, stage)
+        return budget.capped(option(self.args, "max_pack_tokens"))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from datasets import Dataset, DatasetDict
 from trl_dpo_ext import load_preferences
 from trl_dpo_ext.data.layouts import DataError
 from trl_dpo_ext.data.prepare import Limits, prepare
+from trl_dpo_ext.export import write_table
 
 ROWS = [
     {"prompt": 'Größe, "genau"; wie?\nSag es', "chosen": "007", "rejected": "2024-01-02"},
@@ -55,6 +56,34 @@ def test_parquet_and_folders(tmp_path):
     for source in ("data", "saved"):
         assert load_preferences(source).to_list() == ROWS
         assert load_preferences(source, split="test").to_list() == ROWS[:1]
+
+
+@pytest.mark.parametrize(
+    ("names", "read"),
+    [(["training", "testing"], 1), (["data", "valid"], 1), (["train1", "test1"], 1), (["train", "train2", "dev"], 2)],
+)
+def test_a_folder_gives_all_training_files_and_no_others(tmp_path, names, read):
+    for name in names:
+        (tmp_path / f"{name}.jsonl").write_text(LINES)
+    assert len(load_preferences(tmp_path)) == 3 * read
+    (tmp_path / f"{names[0]}.csv").write_text(as_csv())
+    with pytest.raises(DataError, match="not clear which"):
+        load_preferences(tmp_path)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_score_table_in_csv_can_be_trained_on(tmp_path, chat):
+    rows = [*ROWS, {"prompt": "=1+1", "chosen": "- two", "rejected": "'tis"}]
+    if chat:
+        rows = [{name: [{"role": "assistant", "content": text}] for name, text in row.items()} for row in rows]
+    write_table(Dataset.from_list(rows).add_column("tie_tolerance", [0.0] * 4), tmp_path / "scores.csv")
+    assert load_preferences("scores.csv").remove_columns("tie_tolerance").to_list() == rows
+
+
+def test_text_beside_content_in_parts_stays_text(tmp_path):
+    answers = [[{"role": "assistant", "content": content}] for content in ("1.50", [{"type": "text", "text": "a"}])]
+    rows = [{"prompt": [{"role": "user", "content": "Go"}], "chosen": a, "rejected": a} for a in answers]
+    assert list(load(tmp_path, "x.json", json.dumps(rows))) == rows
 
 
 def test_a_hub_id_goes_to_datasets(monkeypatch):
@@ -122,6 +151,8 @@ def test_tokens_are_cached_until_the_file_changes(tmp_path, monkeypatch):
         ("x.csv", "My pairs\n" + as_csv(), "first line"),
         ("x.csv", as_csv() + "a,b,c,d\n", "line 6: 4 cells under 3"),
         ("x.csv", as_csv() + 'a,b,"c\n', "line 6"),
+        ("x.csv", "chosen,rejected\n[{'role': 'user'}],b", "must be written as JSON"),
+        ("x.jsonl.gz", gzip.compress(LINES.encode())[:-9], "ends too early"),
         ("x.xlsx", "PK", "unknown file type"),
     ],
 )

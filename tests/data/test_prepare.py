@@ -91,6 +91,9 @@ def sharegpt(role, value):
         ),
         ({"system": "Be kind", "question": "Hi?", "chosen": "Yes", "rejected": "No"}, CHAT | {"prompt": [SYSTEM, ASK]}),
         ({"question": "Hi?", "chosen": "Yes", "rejected": "No"}, PLAIN),
+        ({"question": "Hi?", "chosen": "Hi?Yes", "rejected": "Hi?No"}, PLAIN),
+        ({"system": "", "question": None, "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, CHAT),
+        (PLAIN | {"completions": ["a", "b"], "scores": [0, 1]}, PLAIN),
         ({"Prompt": "Hi?", " CHOSEN": "Yes", "Rejected": "No"}, PLAIN),
     ],
 )
@@ -134,6 +137,7 @@ def test_only_the_assistants_tokens_are_scored(last_turn_differs):
         ([], "no rows"),
         ([PLAIN | {"prompt": "x" * 2000}], "No row of the train dataset is left.*prompt fills max_length"),
         ([PLAIN | {"chosen": "x" * 2_000_001}], "Row 0: .*limit of 2,000,000"),
+        ([{"instruction": "Be brief", "question": "Hi?", "chosen": "a", "rejected": "b"}], "`instruction`.*`question`"),
         ([{"a": 1, "b": 2}], r"Unknown layout, with the columns \['a', 'b'\]"),
         ([{"messages": [ASK], "label": True}], "not pairs"),
         ([{"task": "Say yes", "chosen": "Yes", "rejected": "No"}], r"no prompt.*\['task'\]"),
@@ -173,6 +177,7 @@ def test_the_check_counts_everything():
         "dropped, as all scores are tied": [],
         "cut at max_length": [4],
         "with an answer that lost its end token": [4],
+        "with an empty answer": [],
         "with identical answers": [3, 4],
         "contradicted by another row": [0, 1, 2],
         "repeating an earlier row": [1],
@@ -182,6 +187,10 @@ def test_the_check_counts_everything():
     assert (
         "5 of 6 rows kept, 5 pairs. The chosen answer is the longer in 40%. Sharing prefixes saves 35%" in check.text()
     )
+
+
+def test_a_blank_answer_is_counted():
+    assert "1 with an empty answer: rows 1" in prepared([PLAIN, PLAIN | {"chosen": " "}])[1].text(row_numbers=5)
 
 
 def test_the_trainer_prints_the_check(capsys):

@@ -134,6 +134,14 @@ def sampled(options):
     return [(row["answer"], row["kl"]) for row in callback.history]
 
 
+def evaluated_by_a_subclass(options):
+    class Reads(DPOTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return super().compute_loss(model, inputs | {"input_ids": inputs["input_ids"].clamp(max=70)}, **kwargs)
+
+    return figures(build(cls=Reads, **options).evaluate(tiny.pairs(5)))
+
+
 def unconnected():
     import trl
 

@@ -143,6 +143,11 @@ def test_sampling_under_zero3():
     assert kl == pytest.approx(expected_kl, abs=1e-4)
 
 
+def test_a_subclass_evaluates_when_ranks_have_unequal_numbers_of_batches():
+    expected = jobs.evaluated_by_a_subclass(ALONE)
+    assert launch(jobs.evaluated_by_a_subclass, {"stage": 3})[1] == pytest.approx(expected, rel=1e-5, abs=1e-5)
+
+
 def test_unrelated_trainers_are_refused():
     with pytest.raises(RuntimeError, match="not connected"):
         launch(jobs.unconnected)

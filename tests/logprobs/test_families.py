@@ -20,9 +20,11 @@ def test_family_matches_trl_and_its_own_forward(family, caplog):
     assert caplog.text.count("padded layout") == (family in tiny.PADDED_FAMILIES)
     for key, value in theirs[0].items():
         assert ours[0][key] == pytest.approx(value, rel=1e-4, abs=1e-5), key
-    table = tiny.build(tiny.model(family)).score(tiny.pairs(3))
+    table = tiny.build(tiny.model(family), pad_to_multiple_of=16).score(tiny.pairs(3))
     for row in table:
-        assert [row["chosen_logps"], row["rejected_logps"]] == pytest.approx(tiny.row_logps(policy, row), abs=1e-4)
+        assert [row["chosen_logps"], row["rejected_logps"]] == pytest.approx(
+            tiny.row_logps(policy.eval(), row), abs=1e-4
+        )
 
 
 def test_the_router_loss_is_of_each_micro_batch_as_in_trl():

@@ -80,13 +80,30 @@ def test_the_reference_is_the_model_as_handed_over(make):
 
 
 def test_a_quantized_model_is_its_own_reference():
-    model = tiny.model()
-    torch.ao.quantization.quantize_dynamic(model, {"model.layers.0.mlp.up_proj"}, inplace=True)
-    assert tiny.build(model).evaluate(tiny.pairs())["eval_loss"] == LN2
+    for scale in (1, 5):  # The two differ only in their packed weights.
+        model = tiny.model()
+        model.model.layers[0].mlp.up_proj.weight.data *= scale
+        torch.ao.quantization.quantize_dynamic(model, {"model.layers.0.mlp.up_proj"}, inplace=True)
+        assert tiny.build(model).evaluate(tiny.pairs())["eval_loss"] == LN2
 
 
-def test_a_policy_changed_after_the_trainer_was_built_is_stopped():
-    trainer = tiny.build()
+def test_scoring_leaves_a_frozen_adapter_as_it_was_trained():
+    trainer = tiny.build(trained_adapter())
+    trainer.train()
+    expected = tiny.row_logps(trainer.model.requires_grad_(False), tiny.rows(1, 4)[0])
+    assert trainer.score(tiny.pairs(1, 4))[0]["chosen_logps"] == pytest.approx(expected[0], abs=1e-4)
+
+
+def test_a_reference_that_is_overwritten_does_not_spoil_the_store():
+    trainer = tiny.build(None, reference := tiny.model())
+    reference.load_state_dict(tiny.model(seed=3).state_dict())
+    trainer.train()
+    assert first_loss() == LN2
+
+
+@pytest.mark.parametrize("precompute", [False, True])
+def test_a_policy_changed_after_the_trainer_was_built_is_stopped(precompute):
+    trainer = tiny.build(precompute_ref_log_probs=precompute)
     trainer.model.load_state_dict(tiny.nudged(trainer.model).state_dict())
     with pytest.raises(RuntimeError, match="changed since the trainer was built"):
         trainer.train()

@@ -23,6 +23,7 @@ class Facts(NamedTuple):
     chosen_longer: int
     tokens: int
     distinct: int
+    empty: int = 0
 
 
 def facts_of(
@@ -69,6 +70,7 @@ class DataCheck:
             "dropped, as all scores are tied": (facts["undecided"] > 0) & (facts["no_room"] == 0),
             "cut at max_length": kept & (facts["cut"] > 0),
             "with an answer that lost its end token": kept & (facts["lost_end"] > 0),
+            "with an empty answer": kept & (facts["empty"] > 0),
             "with identical answers": kept & (facts["identical"] > 0),
             "contradicted by another row": kept & contradicted,
             "repeating an earlier row": repeated,

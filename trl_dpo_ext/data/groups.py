@@ -80,7 +80,7 @@ class Pack:
 
 def filler_group() -> Group:
     tokens = np.zeros(2, np.int32)
-    return Group([tokens], [np.array([1])], [(0, 0)], reference=np.zeros((1, 2), np.float32), filler=True)
+    return Group([tokens] * 2, [np.array([1])] * 2, [(0, 1)], reference=np.zeros((1, 2), np.float32), filler=True)
 
 
 def ranked_pairs(scores: Sequence[float]) -> list[tuple[int, int]]:

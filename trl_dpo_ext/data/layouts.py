@@ -89,13 +89,26 @@ def split_implicit_prompt(answers: list[Any]) -> tuple[Any, list[Any]]:
     return answers[0][:cut], [answer[cut:] for answer in answers]
 
 
-def _prompt(row: Mapping[str, Any]) -> Text | None:
-    name = next((name for name in PROMPT_NAMES if name in row), None)
-    if name is None:
+def _hold_the_prompt(answers: list[Any], text: Any = None) -> bool:
+    if all(isinstance(answer, str) for answer in answers):
+        return isinstance(text, str) and bool(text.strip()) and text.strip() in os.path.commonprefix(answers)
+    return all(isinstance(a, list) and len(a) > 1 and a[0]["role"] != "assistant" for a in answers)
+
+
+def _prompt(row: Mapping[str, Any], answers: list[Text]) -> Text | None:
+    """None if the row has no prompt column, or one under another name whose text the answers hold anyway."""
+    names = [name for name in PROMPT_NAMES if name in row]
+    if not names:
+        return None
+    name = names[0]
+    if name != "prompt" and _hold_the_prompt(answers, row[name]):
         return None
     prompt = _text(row[name], name)
     if name == "prompt":
         return prompt
+    for other in names[1:]:
+        if row[other] and (name, other) != ("instruction", "input") and str(row[other]) not in str(prompt):
+            raise DataError(f"both `{name}` and `{other}` could be the prompt. Put all of it in a `prompt` column.")
     if name == "instruction" and isinstance(prompt, str):
         history = [
             {"role": role, "content": content}
@@ -111,7 +124,7 @@ def _prompt(row: Mapping[str, Any]) -> Text | None:
 def _chat_row(prompt: Text, answers: list[Text]) -> tuple[Text, list[Text]]:
     """Bring both sides to messages. Answers that hold the whole dialogue lose the copy of the prompt."""
     chats = [_as_chat(answer, "assistant") for answer in answers]
-    if isinstance(prompt, str) and all(len(chat) > 1 and chat[0]["role"] != "assistant" for chat in chats):
+    if isinstance(prompt, str) and _hold_the_prompt(chats):
         return split_implicit_prompt(chats)
     turns = _as_chat(prompt, "user")
     return turns, [
@@ -136,7 +149,7 @@ def _characters(value: Any) -> int:
 
 
 def normalize(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """`prompt`, with `chosen` and `rejected` or `completions` and `scores`; and `tools` if the row has any."""
+    """`prompt`, with `chosen` and `rejected` or `completions` and `scores`; and any template arguments."""
     row = {plain_name(name): value for name, value in raw.items()}
     first, second = answer_columns(raw)
     ranked = first == "completions"
@@ -146,7 +159,7 @@ def normalize(raw: Mapping[str, Any]) -> dict[str, Any]:
     answers = [_text(value, name) for value, name in cells]
     if [] in answers:
         raise DataError("an answer is an empty list of messages. Fill it in or remove the row.")
-    prompt = _prompt(row)
+    prompt = _prompt(row, answers)
     if _characters([prompt, answers]) > MAX_ROW_CHARACTERS:
         raise DataError(f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it.")
 
@@ -175,7 +188,18 @@ def normalize(raw: Mapping[str, Any]) -> dict[str, Any]:
             result["tools"] = json.loads(tools) if isinstance(tools, str) else tools
         except json.JSONDecodeError as error:
             raise DataError(f"`tools` is not valid JSON ({error}). Give a list of tool schemas.") from None
+    if row.get("chat_template_kwargs"):
+        result["chat_template_kwargs"] = row["chat_template_kwargs"]
     return result
+
+
+def has_empty_answer(row: Mapping[str, Any]) -> bool:
+    def empty(answer: Text) -> bool:
+        if isinstance(answer, str):
+            return not answer.strip()
+        return not any(str(turn.get("content") or "").strip() or turn.get("tool_calls") for turn in answer)
+
+    return any(map(empty, row.get("completions") or [row["chosen"], row["rejected"]]))
 
 
 def normalize_row(raw: Mapping[str, Any], index: int) -> dict[str, Any]:

@@ -8,14 +8,28 @@ from pathlib import Path
 from typing import IO, Any
 
 import fsspec
-from datasets import Dataset, DatasetDict, config, load_dataset, load_from_disk
+from datasets import (
+    Dataset,
+    DatasetDict,
+    Features,
+    Json,
+    List,
+    concatenate_datasets,
+    config,
+    load_dataset,
+    load_from_disk,
+)
 from datasets.fingerprint import Hasher
 from tqdm.auto import tqdm
 
 from .. import __version__
+from ..export import needs_text_mark
+from ..notices import notify
 from .layouts import ANSWER_NAMES, PROMPT_NAMES, DataError, is_tokenized, normalize_row, plain_name
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+SPLIT_NAMES = {"training": "train", "testing": "test", "holdout": "test", "heldout": "test"}
+SPLIT_NAMES |= dict.fromkeys(("val", "valid", "dev", "eval", "evaluation"), "validation")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 
 
@@ -66,7 +80,11 @@ def _csv_rows(file: IO[str], path: Path) -> Iterator[dict[str, Any]]:
         for cells in lines:
             if len(cells) < len(names) or any(cells[len(names) :]):
                 raise csv.Error(f"{len(cells)} cells under {len(names)} column names")
-            yield {name: _csv_cell(name, cell) for name, cell in zip(names, cells, strict=False) if name}
+            yield {
+                name: _csv_cell(name, cell, "tie_tolerance" in names)
+                for name, cell in zip(names, cells, strict=False)
+                if name
+            }
     except csv.Error as error:
         raise DataError(
             f"{path}, line {reader.line_num}: {error}. Start with the column names, and put quotes around cells that "
@@ -74,14 +92,15 @@ def _csv_rows(file: IO[str], path: Path) -> Iterator[dict[str, Any]]:
         ) from None
 
 
-def _csv_cell(name: str, cell: str) -> Any:
-    """Cells are text, except in the columns that only make sense as numbers or lists."""
-    if name.endswith(("_ids", "_logps")) or plain_name(name) in ("completions", "scores"):
+def _csv_cell(name: str, cell: str, own_table: bool) -> Any:
+    """Cells are text, except chats, and in the columns that only make sense as numbers or lists."""
+    chat = re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']""", cell)
+    if chat or name.endswith(("_ids", "_logps")) or plain_name(name) in ("completions", "scores"):
         try:
             return json.loads(cell)
         except json.JSONDecodeError:
-            return cell
-    return cell
+            raise csv.Error(f"`{name}` must be written as JSON, but is {cell!r:.40}") from None
+    return cell[1:] if own_table and cell.startswith("'") and needs_text_mark(cell[1:]) else cell
 
 
 def _file_rows(path: Path) -> Iterator[Any]:
@@ -92,6 +111,8 @@ def _file_rows(path: Path) -> Iterator[Any]:
     try:
         with fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", "infer", "utf-8-sig") as file:
             yield from read(file, path)
+    except EOFError:
+        raise DataError(f"{path} ends too early. Copy or download it again.") from None
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
 
@@ -139,7 +160,33 @@ def _read_all(sources: list[Any], columns: Mapping[str, str]) -> Dataset:
         )
     names = dict.fromkeys(name for row in rows for name in row)
     # Messages differ in their keys, and a fixed schema would fill each with the others' keys.
-    return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names}, on_mixed_types="use_json")
+    table = {name: [row.get(name) for row in rows] for name in names}
+    return concatenate_datasets([_column(name, cells) for name, cells in table.items()], axis=1)
+
+
+def _column(name: str, cells: list[Any]) -> Dataset:
+    # Where text and lists of parts mix, `content` alone would be stored as JSON, and "1.50" would come back a number.
+    chats = name in ("prompt", "chosen", "rejected") and isinstance(cells[0], list)
+    if chats and any(isinstance(turn.get("content"), list) for chat in cells for turn in chat):
+        return Dataset.from_dict({name: cells}, Features({name: List(Json())}))
+    return Dataset.from_dict({name: cells}, on_mixed_types="use_json")
+
+
+def _folder_files(folder: Path, split: str) -> list[Path]:
+    files = sorted(f for f in folder.rglob("*") if _suffix(f) in SUFFIXES and "/." not in f"/{f.relative_to(folder)}")
+    words = {file: {SPLIT_NAMES.get(w, w) for w in _words(str(file.relative_to(folder)))} for file in files}
+    chosen = [file for file in files if words[file] >= {SPLIT_NAMES.get(word, word) for word in _words(split)}]
+    if not chosen and split == "train":
+        chosen = [file for file in files if words[file].isdisjoint(("test", "validation"))]
+    names = [str(file.relative_to(folder)) for file in chosen or files]
+    if len({(file.parent, _suffix(file)) for file in chosen}) != 1:
+        raise DataError(f"It is not clear which of {names} in {folder} are the {split!r} split. Name a file itself.")
+    notify(f"the {split} split of {folder} is {', '.join(names[:5])}{', ...' * (len(names) > 5)}")
+    return chosen
+
+
+def _words(text: str) -> list[str]:
+    return re.findall("[a-z]+", text.lower())
 
 
 def _sources(source: str, split: str, name: str | None) -> list[Any]:
@@ -150,16 +197,7 @@ def _sources(source: str, split: str, name: str | None) -> list[Any]:
             raise DataError(f"{path} has the splits {list(saved)}, and no {split!r}. Name one of them as `split`.")
         return [saved[split] if isinstance(saved, DatasetDict) else saved]
     if path.is_dir():
-        files = sorted(f for f in path.rglob("*") if _suffix(f) in SUFFIXES and "/." not in f"/{f.relative_to(path)}")
-        words = {file: set(re.split(r"[\W_]", str(file.relative_to(path)).lower())) for file in files}
-        chosen = [file for file in files if words[file] >= set(split.lower().split("_"))]
-        if not chosen and split == "train":
-            chosen = [file for file in files if words[file].isdisjoint(("test", "validation", "val", "eval", "dev"))]
-        if not chosen:
-            raise DataError(
-                f"{path} has no {split!r} file among {[file.name for file in files]}. Name the file itself."
-            )
-        return chosen
+        return _folder_files(path / name if name else path, split)
     if path.exists():
         if _suffix(path) not in SUFFIXES:
             raise DataError(f"{path} has an unknown file type. Save it as one of {', '.join(SUFFIXES)}.")

@@ -12,7 +12,7 @@ from transformers import TokenizersBackend
 from .. import __version__
 from .check import DataCheck, Facts, facts_of
 from .groups import ROW, answers_of, group_from_row
-from .layouts import DataError, answer_columns, is_tokenized, normalize_row
+from .layouts import MAX_ROW_CHARACTERS, DataError, answer_columns, has_empty_answer, is_tokenized, normalize_row
 from .tokenize import tokenize_rows, tokenizer_of
 
 FACTS = "_facts"
@@ -35,6 +35,8 @@ class Limits:
 def _validate(row: dict[str, Any], index: int) -> None:
     if any(ids is None for ids in [row["prompt_ids"], *answers_of(row)]):
         raise DataError(f"Row {index}: a column of token ids is missing. Fill it in or remove the row.")
+    if sum(map(len, [row["prompt_ids"], *answers_of(row)])) > MAX_ROW_CHARACTERS:
+        raise DataError(f"Row {index}: it is longer than the limit of {MAX_ROW_CHARACTERS:,} tokens. Shorten it.")
     for name in ("ref_chosen_logps", "ref_rejected_logps"):
         if name in row and not (isinstance(row[name], int | float) and -np.inf < row[name] <= 0):
             raise DataError(
@@ -65,18 +67,21 @@ def _prepare_batch(
     batch: dict[str, list[Any]], indices: list[int], processor: Any, limits: Limits, wanted: list[str]
 ) -> dict[str, list[Any]]:
     rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
-    if not is_tokenized(batch):
-        normal = [{**row, **normalize_row(row, index)} for row, index in zip(rows, indices, strict=True)]
+    if is_tokenized(batch):
+        empty = [not all(answers_of(row)) for row in rows]
+    else:
+        normal = [normalize_row(row, index) for row, index in zip(rows, indices, strict=True)]
+        empty = [has_empty_answer(row) for row in normal]
         rows = [row | ids for row, ids in zip(rows, tokenize_rows(normal, indices, processor), strict=True)]
     tokenizer = tokenizer_of(processor)
-    for row, index in zip(rows, indices, strict=True):
+    for row, index, blank in zip(rows, indices, empty, strict=True):
         _validate(row, index)
         if not len(row["prompt_ids"]):  # The first token of an answer can only be scored after some other token.
             start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
             row["prompt_ids"] = np.array([start], np.int32)
         row[ROW] = index
-        row[FACTS] = np.array(_facts(row, index, limits), np.int64)
-    return {name: [row.get(name, []) for row in rows] for name in wanted}
+        row[FACTS] = np.array(_facts(row, index, limits)._replace(empty=blank), np.int64)
+    return {name: [row.get(name, []) if name.endswith("_mask") else row[name] for row in rows] for name in wanted}
 
 
 def _as_lists(batch: dict[str, list[Any]], indices: list[int], **options: Any) -> dict[str, list[Any]]:

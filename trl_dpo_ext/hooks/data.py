@@ -37,6 +37,10 @@ class DataHooks(trl.DPOTrainer):
     def _prepared(self, dataset: Any, name: str) -> Any:
         row = first_row(dataset, name)
         if {"ref_chosen_logps", "ref_rejected_logps"} <= row.keys():
+            if self.args.sync_ref_model:
+                raise ValueError("`sync_ref_model` would make the `ref_*_logps` columns stale. Remove them.")
+            if name == "train":
+                self._at_start = False
             notify(f"the {name} dataset's own `ref_*_logps` columns are used as its reference scores.")
         if not self._is_vision_dataset:
             return self._prepare_dataset(dataset, self.processing_class, self.args, name)

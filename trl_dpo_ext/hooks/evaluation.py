@@ -33,6 +33,7 @@ class EvaluationHooks(trl.DPOTrainer):
                 elif self.is_fsdp_enabled or self.args.bf16_full_eval or self.args.fp16_full_eval:
                     with left_as_found(self.model):  # With no batches, this only shards or casts the model.
                         Trainer.evaluation_loop(self, [], "Evaluation")
+                self._reference.refresh()
             self.model.eval()
             if callable(getattr(self.optimizer, "eval", None)):
                 self.optimizer.eval()
@@ -57,7 +58,7 @@ class EvaluationHooks(trl.DPOTrainer):
         with self._ready_to_run():
             forward = lambda model, pack: self._forward(model, pack.as_batch())  # noqa: E731
             scored = score_plans(self._plans(prepared), self.model, forward, self._reference, bar)
-            return score_table(scored.table(self.beta, self._scorer.coarsest_dtype(self.model)), dataset)
+            return score_table(self._table_of(scored), dataset)
 
     def evaluation_loop(
         self,
@@ -90,7 +91,7 @@ class EvaluationHooks(trl.DPOTrainer):
 
         logits = labels = None
         if not (self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only):
-            table = Dataset.from_dict(scored.table(self.beta, self._scorer.coarsest_dtype(self.model)))
+            table = Dataset.from_dict(self._table_of(scored))
             loader, extras = unsplit(dataloader), self.args.include_for_metrics
             prediction = Prediction(
                 lambda: stack_logits(loader, self._logits), table, pair_losses.cpu().numpy(), extras

@@ -11,7 +11,6 @@ from transformers import TrainerCallback
 
 from ..data.collate import pack_of
 from ..data.groups import Pack
-from ..data.prepare import first_row
 from ..logprobs.pairs import PairLogps
 from ..logprobs.scorer import evaluating
 from ..reference.models import SeparateModel
@@ -21,6 +20,8 @@ from .data import named
 
 
 class ReferenceHooks(trl.DPOTrainer):
+    _at_start: bool  # No update has been made, and the reference was taken from the policy.
+
     @property
     def ref_model(self) -> Any:
         """The second model, or None while there is none in memory."""
@@ -49,11 +50,7 @@ class ReferenceHooks(trl.DPOTrainer):
         evaluated = self.args.eval_strategy != "no" or self.train_dataset is None
         datasets = [self.train_dataset, *(dataset for _, dataset in named(self.eval_dataset) if evaluated)]
         datasets = [dataset for dataset in datasets if dataset is not None]
-        if any("ref_chosen_logps" in first_row(dataset, "") for dataset in datasets):
-            self._at_start = False
-            if self.args.sync_ref_model:
-                raise ValueError("`sync_ref_model` would make the `ref_*_logps` columns stale. Remove them.")
-        parkable = isinstance(source, SeparateModel) and source.owned and not source.parked
+        parkable = isinstance(source, SeparateModel) and source.owned and not (source.parked or self._batch_hooks)
         if parkable and datasets and all(isinstance(dataset, Dataset) for dataset in datasets):
             groups = (group for d in datasets for batch in self._row_loader(d) for group in batch["pack"].groups)
             if all(self._ranks.gather(self._reference.knows(groups))):

@@ -167,7 +167,8 @@ class Scorer:
     def _check_head(self, model: Any, base: Any) -> None:
         """A family without a test may do something to its logits that `Transform` does not know."""
         tokens = np.arange(3, 11, dtype=np.int32)
-        inputs = self._padded_inputs(Pack([Group([tokens], [np.arange(1, 8)], [(0, 0)])]))
+        groups = [Group([tokens], [np.arange(1, 8)], [(0, 0)])]
+        inputs = self._padded_inputs(Pack(groups, pad_groups(groups, self.pad_token_id)))
         results = {}
 
         def both(**kwargs: Any) -> Tensor:

@@ -19,6 +19,7 @@ HARMLESS = frozenset(
         "base_model_name_or_path", "inference_mode", "revision", "auto_mapping", "peft_version", "lora_dropout",
     }
 )  # fmt: skip
+UNREADABLE = "unreadable"  # Offloaded weights, and state that is no tensor.
 
 
 def as_bytes(tensor: torch.Tensor) -> Any:
@@ -30,9 +31,9 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 
-def _tensor_digest(tensor: torch.Tensor) -> str:
-    if tensor.is_meta:
-        return "meta"
+def _tensor_digest(tensor: Any) -> str:
+    if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
+        return UNREADABLE
     if hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "full_tensor"):  # Quantized tensor subclasses.
         return digest([_tensor_digest(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]])
     with whole(tensor) as full:
@@ -41,7 +42,7 @@ def _tensor_digest(tensor: torch.Tensor) -> str:
 
 def tensor_digests(tensors: Iterable[tuple[str, Any]]) -> dict[str, str]:
     """Sharded weights are gathered one at a time, so all ranks must call this together."""
-    named = {name: tensor for name, tensor in tensors if isinstance(tensor, torch.Tensor)}
+    named = dict(tensors)
     distinct = {id(tensor): tensor for tensor in named.values()}
     digests = {key: _tensor_digest(tensor) for key, tensor in distinct.items()}
     return {name: digests[id(tensor)] for name, tensor in named.items()}

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -37,6 +37,10 @@ class SeparateModel:
     @property
     def parked(self) -> bool:
         return bool(self._shapes)
+
+    def live_weights(self) -> dict[str, Tensor]:
+        """The weights that the user can still reach."""
+        return {} if self.owned else dict(self.module.named_parameters())
 
     def shards(self) -> dict[str, Tensor]:
         return {name: local_part(parameter) for name, parameter in self.module.named_parameters()}
@@ -111,7 +115,8 @@ def _adds_nothing(model: Any, trainable: dict[str, Tensor]) -> bool:
     factors = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"}
     adapter = {name for name in parts if parts[name] & set(model.peft_config)}
     return adapter == set(trainable) and all(
-        parts[name] & factors and not (parts[name] & {"lora_B", "lora_embedding_A"} and value.any())
+        parts[name] & factors
+        and not (parts[name] & {"lora_B", "lora_embedding_A"} and not value.is_meta and value.any())
         for name, value in trainable.items()
     )
 
@@ -121,22 +126,27 @@ class EarlierAdapter:
 
     def __init__(self, policy: Any, base_only: bool = False) -> None:
         self.module = policy
-        self.start: dict[str, Tensor] = {} if base_only else self._trainable()
+        trainable = [name for name, parameter in policy.named_parameters() if parameter.requires_grad]
+        self.start: dict[str, Tensor] = {} if base_only else self._values(trainable)
         if self.start and _adds_nothing(policy, self.start):
             self.start = {}
-        self.disabled = base_only or (not self.start and any(p.requires_grad for p in policy.parameters()))
+        self.disabled = base_only or (not self.start and bool(trainable))
+        self._replaced = set(trainable)
         # An adapter that is off is left out of the key, so that a sweep over ranks or seeds shares its scores.
         off = set(policy.peft_config) if self.disabled else set()
         state = policy.state_dict(keep_vars=True).items()
         self.weights = tensor_digests((name, value) for name, value in state if not off & set(name.split(".")))
         self.description = [self.weights, structure(policy, off), {} if self.disabled else _adapter_settings(policy)]
 
-    def _trainable(self) -> dict[str, Tensor]:
+    def live_weights(self) -> dict[str, Tensor]:
+        """The weights that the reference reads from the policy."""
+        return {name: p for name, p in self.module.named_parameters() if name not in self._replaced}
+
+    def _values(self, names: Iterable[str]) -> dict[str, Tensor]:
         values = {}
-        for name, parameter in self.module.named_parameters():
-            if parameter.requires_grad:
-                with whole(parameter) as full:
-                    values[name] = full.clone()
+        for name in names:
+            with whole(self.module.get_parameter(name)) as full:
+                values[name] = full.clone()
         return values
 
     def _assign(self, values: dict[str, Tensor]) -> None:
@@ -157,7 +167,7 @@ class EarlierAdapter:
                     parameter.requires_grad = flag
             return
         _reshard(self.module)
-        current = {name: value for name, value in self._trainable().items() if name in self.start}
+        current = self._values(self.start)
         try:
             self._assign(self.start)
             yield policy

@@ -15,7 +15,7 @@ from ..logprobs.families import language_model, vocabulary_size
 from ..logprobs.pairs import PairLogps
 from ..logprobs.scorer import Scorer, evaluating
 from ..records import rounding_noise
-from .fingerprint import digest, settings
+from .fingerprint import UNREADABLE, digest, settings, tensor_digests
 from .models import EarlierAdapter, SeparateModel
 from .store import ScoreStore
 
@@ -37,10 +37,26 @@ class Reference:
         self.settings = settings(config)
         how = [precision, scorer.autocast, scorer.device.type, scorer.ld_alpha, scorer.coarsest_dtype(source.module)]
         key = digest([source.description, self.settings, config._attn_implementation, how])
-        # Offloaded weights cannot be read here, and forward hooks can do anything: in doubt, nothing is kept on disk.
-        opaque = "meta" in source.weights.values() or _has_foreign_hooks(source.module)
-        key, opaque = ranks.gather((key, opaque))[0]
-        self.store = ScoreStore(None if opaque else folder, key, ranks.writes_files) if reusable else None
+        # Forward hooks can do anything. In doubt, nothing is kept on disk.
+        opaque = UNREADABLE in source.weights.values() or _has_foreign_hooks(source.module)
+        # FSDP may load real weights on the first rank only.
+        self._key, opaque, source.weights = ranks.gather((key, opaque, source.weights))[0]
+        self._folder, self._marks = None if opaque else folder, self._current_marks()
+        self.store = ScoreStore(self._folder, self._key, ranks.writes_files) if reusable else None
+
+    def _current_marks(self) -> list[tuple[torch.dtype, int]]:
+        return [(weight.dtype, weight._version) for weight in self.source.live_weights().values()]
+
+    def mark(self) -> None:
+        """Accept the weights as they are, after they were placed or sharded."""
+        self._marks = self._current_marks()
+
+    def refresh(self) -> None:
+        """Move to another key if weights that the user can reach were cast or overwritten. All ranks call this."""
+        if self.store and any(self.ranks.gather(self._marks != self._current_marks())):
+            key = digest([self._key, tensor_digests(self.source.live_weights().items())])
+            self.store = ScoreStore(self._folder, self.ranks.gather(key)[0], self.ranks.writes_files)
+            self.mark()
 
     def look_up(self, group: Group) -> bool:
         if group.reference is None and group.storable and self.store:
