@@ -144,6 +144,7 @@ def test_tokens_are_cached_until_the_file_changes(tmp_path, monkeypatch):
     [
         ("x.jsonl", LINES + '{"prompt": ', "line 4: not valid JSON"),
         ("x.jsonl", LINES + '{"prompt": "a", "chosen": "b"}', "Row 3: "),
+        ("x.jsonl", LINES + '{"chosen": "b", "rejected": "c"}', "Rows 0 and 3 differ in layout"),
         ("x.jsonl", "", "no rows"),
         ("x.json", "[1]", "Row 0 is 1"),
         ("x.csv", as_csv().encode("cp1252"), "not UTF-8"),

@@ -177,7 +177,9 @@ def test_the_check_counts_everything():
         "dropped, as all scores are tied": [],
         "cut at max_length": [4],
         "with an answer that lost its end token": [4],
+        "with an empty prompt": [],
         "with an empty answer": [],
+        "whose prompt ends in other tokens once an answer follows": [],
         "with identical answers": [3, 4],
         "contradicted by another row": [0, 1, 2],
         "repeating an earlier row": [1],
@@ -189,8 +191,15 @@ def test_the_check_counts_everything():
     )
 
 
-def test_a_blank_answer_is_counted():
-    assert "1 with an empty answer: rows 1" in prepared([PLAIN, PLAIN | {"chosen": " "}])[1].text(row_numbers=5)
+def test_a_prompt_that_the_template_writes_differently_alone_is_counted():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template += "{% if add_generation_prompt %}(think){% endif %}"
+    assert "1 whose prompt ends in other tokens" in prepared([CHAT], tokenizer=tokenizer)[1].text()
+
+
+def test_blank_cells_are_counted():
+    text = prepared([PLAIN, PLAIN | {"chosen": " "}, PLAIN | {"prompt": ""}])[1].text(row_numbers=5)
+    assert "1 with an empty prompt: rows 2\n  1 with an empty answer: rows 1" in text
 
 
 def test_the_trainer_prints_the_check(capsys):

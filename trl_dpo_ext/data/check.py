@@ -24,6 +24,8 @@ class Facts(NamedTuple):
     tokens: int
     distinct: int
     empty: int = 0
+    shifted: int = 0
+    no_prompt: int = 0
 
 
 def facts_of(
@@ -70,7 +72,9 @@ class DataCheck:
             "dropped, as all scores are tied": (facts["undecided"] > 0) & (facts["no_room"] == 0),
             "cut at max_length": kept & (facts["cut"] > 0),
             "with an answer that lost its end token": kept & (facts["lost_end"] > 0),
+            "with an empty prompt": kept & (facts["no_prompt"] > 0),
             "with an empty answer": kept & (facts["empty"] > 0),
+            "whose prompt ends in other tokens once an answer follows": kept & (facts["shifted"] > 0),
             "with identical answers": kept & (facts["identical"] > 0),
             "contradicted by another row": kept & contradicted,
             "repeating an earlier row": repeated,

@@ -149,14 +149,18 @@ def _convert(raw: Any, index: int, columns: Mapping[str, str]) -> dict[str, Any]
 
 def _read_all(sources: list[Any], columns: Mapping[str, str]) -> Dataset:
     raw = (row for source in sources for row in (_file_rows(source) if isinstance(source, Path) else source))
-    rows = [_convert(row, index, columns) for index, row in enumerate(tqdm(raw, desc="Reading", unit=" rows", delay=2))]
+    rows, kinds = [], []
+    for index, row in enumerate(tqdm(raw, desc="Reading", unit=" rows", delay=2)):
+        rows.append(_convert(row, index, columns))
+        implicit = set(map(plain_name, row)).isdisjoint(PROMPT_NAMES)
+        kinds.append((implicit, type(rows[-1].get("prompt")), "completions" in rows[-1]))
     if not rows:
         raise DataError("The data has no rows. Check the file and the split.")
-    kinds = [(type(row.get("prompt")), "completions" in row) for row in rows]
     if len(set(kinds)) > 1:
         index = next(index for index, kind in enumerate(kinds) if kind != kinds[0])
         raise DataError(
-            f"Row {index} has another layout than row 0. Keep text, chat and ranked rows in separate files."
+            f"Rows 0 and {index} differ in layout: only one has a prompt, is a chat, or is ranked. Fill in what is "
+            "missing, or keep each layout in a file of its own."
         )
     names = dict.fromkeys(name for row in rows for name in row)
     # Messages differ in their keys, and a fixed schema would fill each with the others' keys.

@@ -13,7 +13,7 @@ from .. import __version__
 from .check import DataCheck, Facts, facts_of
 from .groups import ROW, answers_of, group_from_row
 from .layouts import MAX_ROW_CHARACTERS, DataError, answer_columns, has_empty_answer, is_tokenized, normalize_row
-from .tokenize import tokenize_rows, tokenizer_of
+from .tokenize import SHIFTED, tokenize_rows, tokenizer_of
 
 FACTS = "_facts"
 IDS, MASK = List(Value("int32")), List(Value("int8"))
@@ -76,11 +76,12 @@ def _prepare_batch(
     tokenizer = tokenizer_of(processor)
     for row, index, blank in zip(rows, indices, empty, strict=True):
         _validate(row, index)
-        if not len(row["prompt_ids"]):  # The first token of an answer can only be scored after some other token.
+        noticed = {"empty": blank, "shifted": row.get(SHIFTED, False), "no_prompt": not len(row["prompt_ids"])}
+        if noticed["no_prompt"]:  # The first token of an answer can only be scored after some other token.
             start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
             row["prompt_ids"] = np.array([start], np.int32)
         row[ROW] = index
-        row[FACTS] = np.array(_facts(row, index, limits)._replace(empty=blank), np.int64)
+        row[FACTS] = np.array(_facts(row, index, limits)._replace(**noticed), np.int64)
     return {name: [row.get(name, []) if name.endswith("_mask") else row[name] for row in rows] for name in wanted}
 
 

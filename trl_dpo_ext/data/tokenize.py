@@ -12,6 +12,7 @@ from trl.data_utils import prepare_multimodal_messages
 from .groups import shared_length
 from .layouts import DataError, Message
 
+SHIFTED = "_shifted"  # Whether the prompt alone has other tokens than it has before an answer.
 _ENCODING_STEPS = ("apply_chat_template", "__call__", "_encode_plus")
 
 
@@ -107,7 +108,7 @@ def _tokenize_alike(rows: list[dict[str, Any]], processor: Any, options: dict[st
             result = {"completions_ids": ids, "completions_mask": masks, "scores": row["scores"]}
         else:
             result = {"chosen_ids": ids[0], "rejected_ids": ids[1], "chosen_mask": masks[0], "rejected_mask": masks[1]}
-        results.append({"prompt_ids": prompt[:cut], **result})
+        results.append({"prompt_ids": prompt[:cut], SHIFTED: cut < len(prompt), **result})
     return results
 
 
