@@ -28,6 +28,9 @@ from trl_dpo_ext.distributed import Ranks
 from trl_dpo_ext.logprobs.scorer import Scorer
 from trl_dpo_ext.metrics import SCORE_COLUMNS
 from trl_dpo_ext.packing import regroup, size
+from trl_dpo_ext.records import Records
+from trl_dpo_ext.reference.models import SeparateModel
+from trl_dpo_ext.reference.scores import Reference
 from trl_dpo_ext.reference.store import ScoreStore
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -126,6 +129,35 @@ def report() -> None:
     print(f"metrics {seconds:.2f} s; report {writing:.1f} s and {len(page.html.encode()) / 1e6:.2f} MB")
 
 
+def overheads(data: str) -> None:
+    """The shares of a cold run of two steps that go to metrics and to the store, by timing their functions."""
+    spent = {"metrics": 0.0, "store": 0.0}
+
+    def clock(owner: Any, name: str, account: str) -> None:
+        function = getattr(owner, name)
+
+        def clocked(*arguments: Any, **options: Any) -> Any:
+            seconds, result = timed(lambda: function(*arguments, **options))
+            spent[account] += seconds
+            return result
+
+        setattr(owner, name, clocked)
+
+    for owner, name in ((Records, "add"), (DPOTrainer, "log")):
+        clock(owner, name, "metrics")
+    for owner, name in (
+        (SeparateModel, "__init__"),
+        (Reference, "__init__"),
+        (Reference, "look_up"),
+        (ScoreStore, "put"),
+    ):
+        clock(owner, name, "store")
+    with tempfile.TemporaryDirectory() as folder:
+        args = DPOConfig(folder, ref_store=folder, max_steps=2, logging_steps=1, save_strategy="no", disable_tqdm=True)
+        seconds = timed(DPOTrainer(MODEL, args=args, train_dataset=load_preferences(data).take(16)).train)[0]
+    print(f"Of {seconds:.1f} s: " + ", ".join(f"{name} {part / seconds:.2%}" for name, part in spent.items()))
+
+
 @torch.no_grad()
 def noise(data: str) -> None:
     """How far a margin moves, over the root of its tokens, when the same model scores the pair in another layout."""
@@ -145,7 +177,7 @@ def noise(data: str) -> None:
 
 
 if __name__ == "__main__":
-    measurements = {each.__name__: each for each in (planner, preparation, ranked, store, report, noise)}
+    measurements = {each.__name__: each for each in (planner, preparation, ranked, store, report, overheads, noise)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument("arguments", nargs="*", help="a data file, and for `preparation` the numbers of rows")

@@ -41,11 +41,11 @@ class Step:
         return sorted(group.row for pack, _ in self.losses for group in pack.groups if not group.filler)
 
 
-def not_finite(what: str, step: int, rows: list[int]) -> FloatingPointError:
+def not_finite(what: str, step: int, rows: list[int], updated: bool = False) -> FloatingPointError:
+    state = "DeepSpeed has made its update, so go back to a checkpoint" if updated else "No update was made from it"
     return FloatingPointError(
-        f"The {what} is not finite at step {step}, on rows {rows[:50]} of the training set. Training stopped before "
-        "the update, so the weights are those of the step before. Check these rows, lower the learning rate, or use "
-        "bf16 in place of fp16."
+        f"The {what} is not finite at step {step}, on rows {rows[:50]} of the training set. {state}. Check these rows, "
+        "lower the learning rate, or use bf16 in place of fp16."
     )
 
 

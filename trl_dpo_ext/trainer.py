@@ -195,9 +195,9 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         grad_norm = super()._get_grad_norm(model, grad_norm)
-        # fp16 overflows by design and skips those steps; so does DeepSpeed.
-        if not (self.args.fp16 or self.is_deepspeed_enabled or math.isfinite(grad_norm)):
-            raise not_finite("gradient", self.state.global_step + 1, self._step.rows())
+        # fp16 overflows by design, and skips those steps. DeepSpeed may report an overflow as -1.
+        if not (self.args.fp16 or grad_norm is None or 0 <= float(grad_norm) < math.inf):
+            raise not_finite("gradient", self.state.global_step + 1, self._step.rows(), self.is_deepspeed_enabled)
         return grad_norm
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -223,9 +223,8 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if ("loss" in logs or "train_loss" in logs) and (scored := self._records.drain(self._ranks)):
-            logs.update(
-                {name: value for name, value in self._metrics_of(scored, True).items() if not math.isnan(value)}
-            )
+            metrics = self._metrics_of(scored, training=True)
+            logs.update({name: value for name, value in metrics.items() if not math.isnan(value)})
         super().log(logs, start_time)
 
     def _table_of(self, scored: Scored) -> dict[str, np.ndarray]:
@@ -271,6 +270,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         reusable = not (args.sync_ref_model or fixed_shape or own_forward)
         folder = store_folder(option(args, "ref_store"))
         precision = accelerator.mixed_precision if not accelerator.native_amp else "no"
+        accelerator.native_amp = self._scorer.autocast is not None  # Callbacks that call the model get the same.
         self._reference = Reference(source, self._scorer, self._ranks, folder, reusable, precision)
         if own_forward:
             self._reference.forward = lambda model, pack: self._forward(model, pack.as_batch())
