@@ -49,6 +49,11 @@ def test_files_as_people_save_them(tmp_path, name):
     assert load(tmp_path, name, FILES[name]).to_list() == ROWS
 
 
+@pytest.mark.parametrize(("header", "chosen"), [("prompt, chosen, rejected", "a"), ("prompt,chosen,rejected", " a")])
+def test_the_header_tells_whether_a_space_belongs_to_the_answer(tmp_path, header, chosen):
+    assert load(tmp_path, "x.csv", f"{header}\nQ, a, b\n")[0]["chosen"] == chosen
+
+
 def test_parquet_and_folders(tmp_path):
     Dataset.from_list(ROWS).to_parquet("data/train-0.parquet")
     Dataset.from_list(ROWS[:1]).to_parquet("data/test-0.parquet")

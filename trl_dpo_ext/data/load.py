@@ -71,7 +71,10 @@ def _csv_rows(file: IO[str], path: Path) -> Iterator[dict[str, Any]]:
     header = next((line for line in file if line.strip()), "")
     file.seek(0)
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(file, delimiter=max(",;\t", key=header.count), strict=True)
+    separator = max(",;\t", key=header.count)
+    # A space before an answer is part of it, unless the header shows that one follows every separator.
+    spaced = header.count(f"{separator} ") == header.count(separator)
+    reader = csv.reader(file, delimiter=separator, skipinitialspace=spaced, strict=True)
     try:
         lines = (cells for cells in reader if any(cell.strip() for cell in cells))
         names = next(lines, [])
