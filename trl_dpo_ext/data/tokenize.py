@@ -32,7 +32,7 @@ def _encode_chats(tokenizer: Any, chats: list[Any], options: dict[str, Any]) -> 
     stock = all(getattr(type(tokenizer), name, None) is getattr(TokenizersBackend, name) for name in _ENCODING_STEPS)
     if not stock or options.get("sanitize_control_tokens", tokenizer.sanitize_control_tokens):
         return usual(chats)
-    # The usual call also turns the backend's padding and truncation off. It spends a third of its time on offsets.
+    # The usual call also turns the backend's padding and truncation off. The rest skip the offsets that it computes.
     first = usual(chats[:1])
     texts = tokenizer.apply_chat_template(chats[1:], tokenize=False, **options) if chats[1:] else []
     return first + [each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
