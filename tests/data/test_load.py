@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from pathlib import Path
 
 import pytest
 import tiny
@@ -165,3 +166,9 @@ def test_tokens_are_cached_until_the_file_changes(tmp_path, monkeypatch):
 def test_bad_files_name_the_cause(tmp_path, name, content, message):
     with pytest.raises(DataError, match=message):
         load(tmp_path, name, content)
+
+
+def test_a_csv_column_of_the_users_stays_text_whatever_its_name_ends_in():
+    Path("pairs.csv").write_text("prompt,chosen,rejected,source_ids,ref_chosen_logps\nHi?,Yes,No,a1 b2,-1.5\n")
+    row = load_preferences("pairs.csv")[0]
+    assert (row["source_ids"], row["ref_chosen_logps"]) == ("a1 b2", -1.5)

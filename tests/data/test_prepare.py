@@ -4,6 +4,7 @@ import pytest
 import tiny
 from datasets import Dataset
 
+from trl_dpo_ext import load_preferences
 from trl_dpo_ext.data.check import marked_example
 from trl_dpo_ext.data.groups import group_from_row
 from trl_dpo_ext.data.layouts import DataError
@@ -99,6 +100,20 @@ def sharegpt(role, value):
 )
 def test_other_layouts(row, same_as):
     assert texts(row) == texts(same_as)
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_answers_that_happen_to_open_with_the_question_keep_it_as_their_prompt(from_file):
+    rows = [
+        {"question": "2+2", "chosen": "2+2 = 4", "rejected": "2+2 = 5"},
+        {"question": "Hi?", "chosen": "Yes", "rejected": "No"},
+    ]
+    data = Dataset.from_list(rows)
+    if from_file:
+        data.to_json("pairs.jsonl")
+        data = load_preferences("pairs.jsonl")
+    row = prepare(data, tiny.tokenizer(), Limits(None), "train")[0][0]
+    assert [tiny.tokenizer().decode(row[name]) for name in ("prompt_ids", "chosen_ids")] == ["2+2", "2+2 = 4</s>"]
 
 
 def test_answers_without_a_prompt_are_whole_and_fully_scored():

@@ -1,6 +1,8 @@
 import copy
+import importlib.metadata
 import math
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -240,3 +242,13 @@ def test_a_synced_checkpoint_of_stock_trl_is_refused():
     tiny.build(loaded(), stock=True, **SAVING, **SYNCED).train()
     with pytest.raises(ValueError, match="does not hold the reference"):
         tiny.build(loaded(), **SAVING, **SYNCED).train("out/checkpoint-2")
+
+
+def test_scores_are_looked_for_where_release_0_1_stored_them(monkeypatch):
+    versions, installed = {"torch": "2.13.0", "transformers": "5.27.1"}, importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: versions.get(name) or installed(name))
+    policy = tiny.model("gpt2")
+    for parameter in policy.parameters():
+        torch.nn.init.constant_(parameter, 0.25)
+    tiny.build(policy, ref_store="store", use_cpu=True).train()
+    assert [folder.name for folder in Path("store/v1").iterdir()] == ["2cf3a3711662841e9aa302a9a60be3d3"]

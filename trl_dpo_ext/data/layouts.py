@@ -1,5 +1,6 @@
 """The one normalising step: a row in any known layout becomes a row in TRL's layout."""
 
+import itertools
 import json
 import math
 import os
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 MAX_ROW_CHARACTERS = 2_000_000
+SAMPLE_ROWS = 100
 PROMPT_NAMES = ("prompt", "conversations", "instruction", "question", "query", "input")
 ROLES = {
     "human": "user",
@@ -89,19 +91,36 @@ def split_implicit_prompt(answers: list[Any]) -> tuple[Any, list[Any]]:
     return answers[0][:cut], [answer[cut:] for answer in answers]
 
 
-def _hold_the_prompt(answers: list[Any], text: Any = None) -> bool:
-    if all(isinstance(answer, str) for answer in answers):
-        return isinstance(text, str) and bool(text.strip()) and text.strip() in os.path.commonprefix(answers)
+def _whole_dialogues(answers: list[Any]) -> bool:
     return all(isinstance(a, list) and len(a) > 1 and a[0]["role"] != "assistant" for a in answers)
 
 
-def _prompt(row: Mapping[str, Any], answers: list[Text]) -> Text | None:
+def _quoted(text: Any, answers: Any) -> bool:
+    plain = isinstance(answers, list) and all(isinstance(value, str) for value in (text, *answers))
+    return plain and bool(text.strip()) and text.strip() in os.path.commonprefix(answers)
+
+
+def answers_hold_the_prompt(rows: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether text answers open with what a column such as `question` holds.
+
+    One row cannot tell, since both answers to "2+2" may begin "2+2 =". In that layout, every row does.
+    """
+    for raw in itertools.islice(rows, SAMPLE_ROWS):
+        row = {plain_name(name): value for name, value in raw.items()}
+        name = next((name for name in PROMPT_NAMES if name in row), "prompt")
+        answers = [row["chosen"], row.get("rejected")] if "chosen" in row else row.get("completions")
+        if name == "prompt" or (row[name] and not _quoted(row[name], answers)):
+            return False
+    return True
+
+
+def _prompt(row: Mapping[str, Any], answers: list[Text], held: bool) -> Text | None:
     """None if the row has no prompt column, or one under another name whose text the answers hold anyway."""
     names = [name for name in PROMPT_NAMES if name in row]
     if not names:
         return None
     name = names[0]
-    if name != "prompt" and _hold_the_prompt(answers, row[name]):
+    if name != "prompt" and (_whole_dialogues(answers) or (held and _quoted(row[name], answers))):
         return None
     prompt = _text(row[name], name)
     if name == "prompt":
@@ -124,7 +143,7 @@ def _prompt(row: Mapping[str, Any], answers: list[Text]) -> Text | None:
 def _chat_row(prompt: Text, answers: list[Text]) -> tuple[Text, list[Text]]:
     """Bring both sides to messages. Answers that hold the whole dialogue lose the copy of the prompt."""
     chats = [_as_chat(answer, "assistant") for answer in answers]
-    if isinstance(prompt, str) and _hold_the_prompt(chats):
+    if isinstance(prompt, str) and _whole_dialogues(chats):
         return split_implicit_prompt(chats)
     turns = _as_chat(prompt, "user")
     return turns, [
@@ -148,8 +167,11 @@ def _characters(value: Any) -> int:
     return sum(map(_characters, value)) if isinstance(value, list) else 0
 
 
-def normalize(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """`prompt`, with `chosen` and `rejected` or `completions` and `scores`; and any template arguments."""
+def normalize(raw: Mapping[str, Any], held: bool = False) -> dict[str, Any]:
+    """`prompt`, with `chosen` and `rejected` or `completions` and `scores`; and any template arguments.
+
+    `held` is the verdict of `answers_hold_the_prompt` on the dataset.
+    """
     row = {plain_name(name): value for name, value in raw.items()}
     first, second = answer_columns(raw)
     ranked = first == "completions"
@@ -159,7 +181,7 @@ def normalize(raw: Mapping[str, Any]) -> dict[str, Any]:
     answers = [_text(value, name) for value, name in cells]
     if [] in answers:
         raise DataError("an answer is an empty list of messages. Fill it in or remove the row.")
-    prompt = _prompt(row, answers)
+    prompt = _prompt(row, answers, held)
     if _characters([prompt, answers]) > MAX_ROW_CHARACTERS:
         raise DataError(f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it.")
 
@@ -202,9 +224,9 @@ def has_empty_answer(row: Mapping[str, Any]) -> bool:
     return any(map(empty, row.get("completions") or [row["chosen"], row["rejected"]]))
 
 
-def normalize_row(raw: Mapping[str, Any], index: int) -> dict[str, Any]:
+def normalize_row(raw: Mapping[str, Any], index: int, held: bool) -> dict[str, Any]:
     """`normalize`, with the row's number in its errors."""
     try:
-        return normalize(raw)
+        return normalize(raw, held)
     except DataError as error:
         raise DataError(f"Row {index}: {error}") from None

@@ -1,6 +1,7 @@
 """`load_preferences`: files, folders and Hub datasets to a dataset in TRL's layout."""
 
 import csv
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -25,8 +26,22 @@ from tqdm.auto import tqdm
 from .. import __version__
 from ..export import needs_text_mark
 from ..notices import notify
-from .layouts import ANSWER_NAMES, PROMPT_NAMES, DataError, is_tokenized, normalize_row, plain_name
+from .layouts import (
+    ANSWER_NAMES,
+    PROMPT_NAMES,
+    DataError,
+    answers_hold_the_prompt,
+    is_tokenized,
+    normalize_row,
+    plain_name,
+)
 
+JSON_COLUMNS = frozenset(
+    {
+        "prompt_ids", "chosen_ids", "rejected_ids", "completions_ids", "chosen_logps", "rejected_logps",
+        "ref_chosen_logps", "ref_rejected_logps",
+    }
+)  # fmt: skip
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 SPLIT_NAMES = {"training": "train", "testing": "test", "holdout": "test", "heldout": "test"}
 SPLIT_NAMES |= dict.fromkeys(("val", "valid", "dev", "eval", "evaluation"), "validation")
@@ -98,7 +113,7 @@ def _csv_rows(file: IO[str], path: Path) -> Iterator[dict[str, Any]]:
 def _csv_cell(name: str, cell: str, own_table: bool) -> Any:
     """Cells are text, except chats, and in the columns that only make sense as numbers or lists."""
     chat = re.match(r"""\[\s*\{\s*["'](role|content|from|value)["']""", cell)
-    if chat or name.endswith(("_ids", "_logps")) or plain_name(name) in ("completions", "scores"):
+    if chat or name in JSON_COLUMNS or plain_name(name) in ("completions", "scores"):
         try:
             return json.loads(cell)
         except json.JSONDecodeError:
@@ -129,19 +144,23 @@ def _transcript(text: Any) -> Any:
     return [{"role": "user" if speaker == "Human" else "assistant", "content": said} for speaker, said in turns]
 
 
-def _convert(raw: Any, index: int, columns: Mapping[str, str]) -> dict[str, Any]:
+def _renamed(raw: Any, index: int, columns: Mapping[str, str]) -> dict[str, Any]:
     if not isinstance(raw, Mapping):
         raise DataError(f"Row {index} is {raw!r:.60}. Each row must be an object with named columns.")
     if missing := [name for name in columns.values() if name not in raw]:
         raise DataError(f"Row {index} has no column {missing}; it has {list(raw)}. Correct `columns`.")
     row = {name: value for name, value in raw.items() if name not in columns.values()}
     row.update({ours: raw[theirs] for ours, theirs in columns.items()})
+    return row
+
+
+def _convert(row: dict[str, Any], index: int, held: bool) -> dict[str, Any]:
     if is_tokenized(row) or not row.keys().isdisjoint(("image", "images")):  # TRL's vision collator reads those.
         return row
     names = set(map(plain_name, row))
     if names.isdisjoint(PROMPT_NAMES):
         row.update({name: _transcript(row[name]) for name in row if plain_name(name) in ("chosen", "rejected")})
-    normal = normalize_row(row, index)
+    normal = normalize_row(row, index, held)
     used = {"prompt", "tools", *next(pair for pair in ANSWER_NAMES if names >= set(pair))}
     if "prompt" not in names:
         used.update(PROMPT_NAMES, ("system", "history"))
@@ -152,9 +171,12 @@ def _convert(raw: Any, index: int, columns: Mapping[str, str]) -> dict[str, Any]
 
 def _read_all(sources: list[Any], columns: Mapping[str, str]) -> Dataset:
     raw = (row for source in sources for row in (_file_rows(source) if isinstance(source, Path) else source))
+    sample, renamed = itertools.tee(_renamed(row, index, columns) for index, row in enumerate(raw))
+    held = answers_hold_the_prompt(sample)
+    del sample  # Or it would keep every row that is read after it.
     rows, kinds = [], []
-    for index, row in enumerate(tqdm(raw, desc="Reading", unit=" rows", delay=2)):
-        rows.append(_convert(row, index, columns))
+    for index, row in enumerate(tqdm(renamed, desc="Reading", unit=" rows", delay=2)):
+        rows.append(_convert(row, index, held))
         implicit = set(map(plain_name, row)).isdisjoint(PROMPT_NAMES)
         kinds.append((implicit, type(rows[-1].get("prompt")), "completions" in rows[-1]))
     if not rows:

@@ -12,7 +12,15 @@ from transformers import TokenizersBackend
 from .. import __version__
 from .check import DataCheck, Facts, facts_of
 from .groups import ROW, answers_of, group_from_row
-from .layouts import MAX_ROW_CHARACTERS, DataError, answer_columns, has_empty_answer, is_tokenized, normalize_row
+from .layouts import (
+    MAX_ROW_CHARACTERS,
+    DataError,
+    answer_columns,
+    answers_hold_the_prompt,
+    has_empty_answer,
+    is_tokenized,
+    normalize_row,
+)
 from .tokenize import SHIFTED, tokenize_rows, tokenizer_of
 
 FACTS = "_facts"
@@ -64,13 +72,13 @@ def _facts(row: dict[str, Any], index: int, limits: Limits) -> Facts:
 
 
 def _prepare_batch(
-    batch: dict[str, list[Any]], indices: list[int], processor: Any, limits: Limits, wanted: list[str]
+    batch: dict[str, list[Any]], indices: list[int], processor: Any, limits: Limits, wanted: list[str], held: bool
 ) -> dict[str, list[Any]]:
     rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
     if is_tokenized(batch):
         empty = [not all(answers_of(row)) for row in rows]
     else:
-        normal = [normalize_row(row, index) for row, index in zip(rows, indices, strict=True)]
+        normal = [normalize_row(row, index, held) for row, index in zip(rows, indices, strict=True)]
         empty = [has_empty_answer(row) for row in normal]
         rows = [row | ids for row, ids in zip(rows, tokenize_rows(normal, indices, processor), strict=True)]
     tokenizer = tokenizer_of(processor)
@@ -131,7 +139,8 @@ def prepare(
     ranked = "completions_ids" in columns if is_tokenized(columns) else "scores" in answer_columns(columns)
     added = {"prompt_ids": IDS, **(RANKED_FEATURES if ranked else PAIR_FEATURES)}
     added.update({ROW: Value("int64"), FACTS: List(Value("int64"))})
-    options = {"processor": processor, "limits": limits, "wanted": list(added)}
+    held = answers_hold_the_prompt(dataset)
+    options = {"processor": processor, "limits": limits, "wanted": list(added), "held": held}
     if isinstance(dataset, IterableDataset):
         stream = dataset.with_format(None).map(
             _as_lists, with_indices=True, batched=True, batch_size=64, fn_kwargs=options

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import xxhash
 
-from .. import __version__
 from ..distributed import whole
 
 # Settings that cannot change a log-probability. Anything else in a config counts.
@@ -19,6 +18,8 @@ HARMLESS = frozenset(
         "base_model_name_or_path", "inference_mode", "revision", "auto_mapping", "peft_version", "lora_dropout",
     }
 )  # fmt: skip
+# The release that last changed what a score means. Raising it leaves all stored scores unused.
+SCORING_VERSION = "0.1.0"
 UNREADABLE = "unreadable"  # Offloaded weights, and state that is no tensor.
 
 
@@ -65,5 +66,5 @@ def structure(model: torch.nn.Module, leave_out: Iterable[str] = ()) -> list[Any
         [(name, type(module).__qualname__) for name, module in modules],
         [] if skipped else [[module.__dict__.get(switch) for switch in switches] for _, module in modules],
         tensor_digests(model.named_buffers()),
-        [__version__, *map(importlib.metadata.version, ("torch", "transformers"))],
+        [SCORING_VERSION, *map(importlib.metadata.version, ("torch", "transformers"))],
     ]
