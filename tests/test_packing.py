@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from trl_dpo_ext.data.groups import distinct_tokens, group_from_row
-from trl_dpo_ext.packing import Budget, cost, regroup, size
+from trl_dpo_ext.packing import Budget, cost, cut_rectangles, regroup, size
 
 
 def random_groups(count, seed):
@@ -42,3 +42,18 @@ def test_every_group_runs_once_within_the_limit_and_ranks_are_even(ranks, tree):
     assert all(len(pack) == 1 or size(pack, tree) <= 1500 for pack in packs)
     work = [sum(cost(group) for pack in plan for group in pack) for plan in plans]
     assert max(work) <= 1.05 * np.mean(work)
+
+
+@pytest.mark.parametrize(
+    ("target", "limit", "widths"),
+    [
+        (1000, 9999, [[10, 12], [100, 110]]),  # A pass costs 100 tokens. A third saves 20, and one less pads 396.
+        (100, 9999, [[10, 12], [100], [110]]),
+        (9999, 9999, [[10, 12, 100, 110]]),
+        (9999, 200, [[10, 12], [100], [110]]),
+    ],
+)
+def test_rectangles_are_cut_where_padding_costs_more_than_a_pass(target, limit, widths):
+    rows = [{"prompt_ids": [1] * (n - 1), "chosen_ids": [2], "rejected_ids": [3]} for n in (100, 10, 110, 12)]
+    packs = cut_rectangles([group_from_row(row, None) for row in rows], Budget(target, limit, tree=False))
+    assert sorted([group.longest for group in pack] for pack in packs) == widths

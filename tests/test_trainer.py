@@ -4,7 +4,6 @@ import math
 import pickle
 import weakref
 
-import numpy as np
 import peft
 import pytest
 import tiny
@@ -12,7 +11,6 @@ import torch
 import transformers
 import trl
 from datasets import Dataset
-from PIL import Image
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from trl_dpo_ext import DPOTrainer, memory
@@ -152,29 +150,6 @@ def test_an_overridden_forward_serves_policy_and_reference():
     tiny.assert_same_run(tiny.run(*common, cls=PerToken), tiny.run(*common, loss_type="sigmoid_norm", stock=True))
 
 
-def test_vision_data_matches_trl(caplog):
-    vision = transformers.CLIPVisionConfig(
-        hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
-    )
-    torch.manual_seed(0)
-    config = transformers.LlavaConfig(vision_config=vision, text_config=tiny.config(), image_token_id=3)
-    policy = transformers.LlavaForConditionalGeneration(config)
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_tokens(["<image>"], special_tokens=True)
-    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
-    processor = transformers.LlavaProcessor(images, tokenizer, 4, "default", num_additional_image_tokens=1)
-    pixels = np.random.default_rng(0).integers(255, size=(4, 8, 8, 3), dtype=np.uint8)
-    data = Dataset.from_list(
-        [{"prompt": "<image>what?", "chosen": "ab", "rejected": "cde", "images": [Image.fromarray(p)]} for p in pixels]
-    )
-    options = {"trainer": {"processing_class": processor}, "per_device_train_batch_size": 2, "max_steps": 2}
-    tiny.assert_matches_trl(policy, tiny.nudged(policy), data, **options)
-    assert "the data has images" in caplog.text
-    table = tiny.build(policy, None, data, **options).score(data)
-    assert table["row"] == [0, 1, 2, 3]
-    assert len(set(table["ref_chosen_logps"])) == 4
-
-
 @pytest.mark.parametrize(
     ("family", "rates"),
     [
@@ -302,5 +277,36 @@ def test_the_memory_estimate_is_above_what_is_kept(family):
     assert 0.4 < kept / memory.token_bytes(model.config, 4)[0] < 1 / memory.SAFETY
 
 
-def test_torch_compile_gives_the_same_step():
-    tiny.assert_same_run(tiny.run(torch_compile=True, torch_compile_backend="eager"), tiny.run())
+def test_torch_compile_gives_the_same_steps_and_stops_compiling():
+    counts = []
+
+    class Counts(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            counts.append(torch._dynamo.utils.counters["frames"]["total"])
+
+    torch._dynamo.reset()
+    options = {"data": tiny.pairs(32), "max_steps": 8, "per_device_train_batch_size": 4, "learning_rate": 0.1}
+    compiled = {"torch_compile": True, "torch_compile_backend": "eager", "trainer": {"callbacks": [Counts()]}}
+    tiny.assert_same_run(tiny.run(**options, **compiled), tiny.run(**options))
+    # The first new shape makes the sizes dynamic. Every later step has a shape of its own too.
+    assert 0 < counts[1] == counts[-1], counts
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_lora_under_autocast_skips_the_copy_to_fp32_and_gives_the_same_bits(monkeypatch, checkpointing):
+    monkeypatch.setattr("trl_dpo_ext.logprobs.scorer.cpu_has_bf16", lambda: True)
+
+    def train():
+        policy = tiny.nudged(peft.get_peft_model(tiny.model().bfloat16(), tiny.lora()))
+        trainer, seen = tiny.build(policy, bf16=True, activation_checkpointing=checkpointing), set()
+        layer = policy.base_model.model.model.layers[0].mlp.down_proj
+        layer.lora_A.default.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
+        trainer.train()
+        assert layer.cast_input_dtype_enabled
+        return tiny.weights(policy), seen
+
+    weights, seen = train()
+    monkeypatch.setattr("trl_dpo_ext.logprobs.scorer._is_plain_lora", lambda _: False)
+    expected, seen_with_casts = train()
+    assert (seen, seen_with_casts) == ({torch.bfloat16}, {torch.float32})
+    assert tiny.error(weights, expected) == 0

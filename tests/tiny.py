@@ -4,9 +4,12 @@ import copy
 import functools
 import random
 
+import numpy as np
 import torch
+import transformers
 import trl
 from datasets import Dataset
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -207,3 +210,24 @@ def lora(**changes):
     from peft import LoraConfig
 
     return LoraConfig(**{"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM", **changes})
+
+
+def vision_model():
+    """A model that reads images, and its processor."""
+    words, sizes = tokenizer(), {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    words.add_tokens(["<image>"], special_tokens=True)
+    torch.manual_seed(0)
+    vision = transformers.CLIPVisionConfig(num_hidden_layers=2, image_size=8, patch_size=4, **sizes)
+    both = transformers.LlavaConfig(vision_config=vision, text_config=config(), image_token_id=3)
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size={"height": 8, "width": 8})
+    processor = transformers.LlavaProcessor(images, words, 4, "default", num_additional_image_tokens=1)
+    return transformers.LlavaForConditionalGeneration(both), processor
+
+
+def vision_pairs(image_counts=(1,) * 8):
+    """Every third prompt is far longer than the rest."""
+    rng, data = np.random.default_rng(0), rows(len(image_counts))
+    for index, (row, count) in enumerate(zip(data, image_counts, strict=True)):
+        row["prompt"] = "<image>" * count + row["prompt"] + "long " * 30 * (index % 3 == 1)
+        row["images"] = [Image.fromarray(rng.integers(255, size=(8, 8, 3), dtype=np.uint8)) for _ in range(count)]
+    return Dataset.from_list(data)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from trl.trainer.utils import create_model_from_path
 
 from .config import option
 from .data.prepare import Limits
-from .distributed import Ranks, inference_engine
+from .distributed import Ranks, gather_by_layer, inference_engine
 from .dropout import dropout_rates
 from .logprobs import families
 from .logprobs.families import language_model
-from .logprobs.scorer import Scorer
+from .logprobs.scorer import HALF_DTYPES, Scorer
 from .memory import choose_budget, free_bytes, pending_bytes
 from .notices import notify
 from .packing import Budget
@@ -69,7 +70,8 @@ def pack_budget(
         recompute = True  # Their activations are beyond the estimate.
     itemsize = scorer.coarsest_dtype(model).itemsize if scorer.autocast else language_model(model).dtype.itemsize
     options: dict[str, Any] = {"tree": scorer.tree, "recompute": recompute, "fewest": stage >= 2}
-    return choose_budget(config, min(ranks.gather(room)), scorer.device, itemsize, **options)
+    budget = choose_budget(config, min(ranks.gather(room)), scorer.device, itemsize, **options)
+    return replace(budget, multiple=scorer.pad_to_multiple_of or 1)
 
 
 def starts_at_random(peft_config: Any) -> bool:
@@ -115,20 +117,17 @@ def reference_source(
     return SeparateModel(ref_model, owned=by_name)
 
 
-def _engine_dtype(accelerator: Any) -> torch.dtype | None:
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_precision)
-
-
 def place_reference(source: SeparateModel, accelerator: Any, args: Any) -> None:
     plugin, sharding = accelerator.state.deepspeed_plugin, option(args, "ref_sharding")
     if plugin is not None and sharding != "none":
+        gather_by_layer(source.module)
         source.wrapped = inference_engine(source.module, plugin, offload=sharding == "offload")
     elif plugin is not None:
         if plugin.zero_stage == 3:
             raise ValueError("Under ZeRO-3 every model is sharded. Set `ref_sharding` to 'zero3' or 'offload'.")
         # Like the engine, cast weights only: rotary frequencies in half precision would shift every position.
         for parameter in source.module.to(accelerator.device).parameters():
-            parameter.data = parameter.data.to(_engine_dtype(accelerator) or parameter.dtype)
+            parameter.data = parameter.data.to(HALF_DTYPES.get(accelerator.mixed_precision, parameter.dtype))
     elif accelerator.distributed_type == "FSDP":
         source.wrapped, source.owned = prepare_fsdp(source.module, accelerator), False
     elif not (getattr(source.module, "hf_device_map", None) or getattr(source.module, "is_quantized", False)):
@@ -141,7 +140,7 @@ def before_the_engine(model: Any, accelerator: Any, scorer: Scorer) -> Iterator[
     plugin = accelerator.state.deepspeed_plugin
     if plugin.zero_stage < 3:
         model.to(accelerator.device)
-        with attributes(scorer, autocast=_engine_dtype(accelerator)):
+        with attributes(scorer, autocast=HALF_DTYPES.get(accelerator.mixed_precision)):
             yield
         return
     engine = inference_engine(model, plugin)

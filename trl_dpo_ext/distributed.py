@@ -10,6 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.initialization import no_init_weights
+from transformers.integrations import deepspeed_config
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import set_zero3_state
 
 T = TypeVar("T")
 
@@ -97,8 +101,13 @@ def copy_model(model: Any) -> Any:
     """An independent copy. Under ZeRO-3 it is built sharded, and filled shard by shard."""
     if not any(map(is_partitioned, model.parameters())):
         return copy.deepcopy(model)
-    with torch.random.fork_rng():
+    import deepspeed
+
+    # If transformers opened this context itself, it would gather every weight to fill it with random numbers.
+    sharding = deepspeed.zero.Init(config_dict_or_path=deepspeed_config(), dtype=model.dtype)
+    with torch.random.fork_rng(), no_init_weights(), sharding, set_zero3_state():
         twin = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+    twin.tie_weights()
     ours, theirs = dict(twin.named_parameters()), dict(model.named_parameters())
     if {n: getattr(p, "ds_shape", None) for n, p in ours.items()} != {n: p.ds_shape for n, p in theirs.items()}:
         raise ValueError("The sharded model differs from its config, so it cannot be copied. Pass a `ref_model`.")
@@ -107,6 +116,15 @@ def copy_model(model: Any) -> Any:
     for name, buffer in model.named_buffers():
         twin.get_buffer(name).data = buffer.clone()
     return twin
+
+
+def gather_by_layer(model: torch.nn.Module) -> None:
+    """Have ZeRO-3 gather a whole layer in each call, since all ranks must meet at every one."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            set_z3_leaf_module(module, True)
 
 
 def inference_engine(model: Any, plugin: Any, offload: bool = False) -> Any:

@@ -1,6 +1,7 @@
 """Reads a dataset as packs for evaluation and scoring, and builds the logits that TRL hands to `compute_metrics`."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,7 @@ from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader
 from transformers import EvalPrediction
 
-from .data.collate import REFERENCE_KEYS, pack_of, padded_order
+from .data.collate import pack_of, padded_order
 from .data.groups import Pack
 from .distributed import Ranks
 from .packing import Budget, Plan, plan
@@ -38,8 +39,7 @@ def unsplit(loader: Any) -> Any:
 
 
 def as_micro_batch(batch: dict[str, Any]) -> Pack:
-    pack = pack_of(batch)
-    return Pack(pack.groups, {key: value for key, value in batch.items() if key != "pack"}, pack.verbatim)
+    return replace(pack_of(batch), tensors={key: value for key, value in batch.items() if key != "pack"})
 
 
 def read_plans(loader: Iterable[dict[str, Any]], ranks: Ranks, budget: Budget, keep_batches: bool) -> Iterator[Plan]:
@@ -55,10 +55,6 @@ def read_plans(loader: Iterable[dict[str, Any]], ranks: Ranks, budget: Budget, k
         if not planned.rows:
             return
         yield planned
-
-
-def model_inputs(batch: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in batch.items() if key not in ("pack", "completion_mask", *REFERENCE_KEYS)}
 
 
 def stack_logits(loader: Any, logits_of: Callable[[dict[str, Any]], torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:

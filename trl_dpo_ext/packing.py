@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from .data.collate import pad_groups
 from .data.groups import Group, Pack, distinct_tokens, filler_group, shared_length
+from .data.images import part_of
 from .distributed import Ranks
 
 # A pack may end only where the prefix that the next one has to repeat is at most this share of its tokens.
 MAX_REPEATED = 0.04
-MAX_PADDING = 0.2
+# What a pass costs before its first token, as a share of the pack size at which the device is busy.
+PASS_COST = 0.1
 # Around this length, attention costs as much as the rest of a layer in models of a few billion parameters.
 ATTENTION_PARITY = 32_768
 
@@ -24,6 +28,7 @@ class Budget:
     limit: int  # Larger packs may not fit. A single group is never split, so it can exceed this.
     without_recompute: int = 0
     tree: bool = True
+    multiple: int = 1  # Of a padded pack's width.
 
     def capped(self, tokens: int | None) -> "Budget":
         return self if tokens is None else replace(self, target=min(self.target, tokens), limit=min(self.limit, tokens))
@@ -80,17 +85,29 @@ def cut_trees(groups: Sequence[Group], budget: Budget) -> list[list[Group]]:
 
 
 def cut_rectangles(groups: Sequence[Group], budget: Budget) -> list[list[Group]]:
-    """Sorted by length, so that little of a pack is padding."""
-    packs: list[list[Group]] = []
-    width = lines = 0
-    for group in sorted(groups, key=lambda group: group.longest, reverse=True):
-        lines += len(group.sequences)
-        wasteful = group.longest < (1 - MAX_PADDING) * width and lines * width > budget.target / 2
-        if not packs or wasteful or lines * width > budget.limit:
-            packs.append([])
-            width, lines = group.longest, len(group.sequences)
-        packs[-1].append(group)
+    """Sorted by length, and cut wherever the padding saved outweighs the cost of one more pass."""
+    ordered = sorted(groups, key=lambda group: group.longest)
+    lines = np.cumsum([0, *(len(group.sequences) for group in ordered)])
+    least, starts = np.zeros(len(lines)), [0]  # For each first so many groups: their cost, and their last pack's start.
+    for end, widest in enumerate(ordered, 1):
+        tokens = (lines[end] - lines[:end]) * widest.longest
+        costs = least[:end] + tokens + PASS_COST * budget.target
+        costs[:-1][tokens[:-1] > budget.limit] = np.inf
+        least[end] = costs.min()
+        starts.append(int(costs.argmin()))
+    packs, end = [], len(ordered)
+    while end:
+        packs.append(ordered[starts[end] : end])
+        end = starts[end]
     return packs
+
+
+def _separated(batch: Pack, budget: Budget) -> list[Pack]:
+    """Images are too large to send, so a batch with them is sorted by length on its own rank."""
+    if not batch.separable:
+        return [batch]
+    counted = [group for group in batch.groups if not group.filler] or batch.groups[:1]
+    return [part_of(batch, groups, budget.multiple) for groups in cut_rectangles(counted, budget)]
 
 
 def _split_up_to(packs: list[list[Group]], count: int) -> list[list[Group]]:
@@ -113,24 +130,28 @@ def regroup(groups: Sequence[Group], ranks: int, budget: Budget) -> list[list[li
 
 def _filler(like: Pack | None) -> Pack:
     """Repeats a verbatim pack, since its images run modules that plain tokens would skip."""
-    if like is not None and like.verbatim:
+    if like is not None:
         return replace(like, groups=[replace(group, filler=True) for group in like.groups])
     return Pack([filler_group()], pad_groups([filler_group()], pad_token_id=0))
 
 
 def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bool) -> Plan:
     """Packs for the micro-batches of all ranks, which must call this together."""
+    if not keep_batches:
+        batches = [part for batch in batches for part in _separated(batch, budget)]
     gathered = ranks.gather([(batch.groups, batch.verbatim) for batch in batches])
     everyone = [[groups for groups, _ in own] for own in gathered]
     counted = [group for own in everyone for groups in own for group in groups if not group.filler]
     if not counted:
         return Plan([], 0, 0)
     verbatim = any(flag for own in gathered for _, flag in own)
-    example = batches[-1] if batches else None
-    if verbatim and not all(gathered):
+    example = next((batch for batch in reversed(batches) if batch.verbatim), None)
+    if verbatim and not all(any(flag for _, flag in own) for own in gathered):
         example = next(filter(None, ranks.gather(example)))
     if keep_batches or verbatim:
-        packs = [b if b.verbatim or all(not g.filler for g in b.groups) else _counted_only(b) for b in batches]
+        kept = [batch for batch in batches if batch.rows]  # `_filler` knows what an idle rank has to run.
+        packs = [b if b.verbatim or b.rows == len(b.groups) else _counted_only(b) for b in kept]
+        everyone = [[groups for groups in own if not all(group.filler for group in groups)] for own in everyone]
     else:
         if not budget.tree:  # The memory of other architectures is unknown, but TRL's own micro-batch must fit.
             largest = max(size(groups, tree=False) for own in everyone for groups in own)
@@ -149,5 +170,5 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
 
 def _counted_only(batch: Pack) -> Pack:
     """A micro-batch without the rows that only pad it, which would otherwise take part in sorting and routing."""
-    groups = [group for group in batch.groups if not group.filler] or batch.groups
+    groups = [group for group in batch.groups if not group.filler]
     return Pack(groups, pad_groups(groups, pad_token_id=0))

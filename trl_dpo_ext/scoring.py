@@ -14,6 +14,7 @@ from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import create_model_from_path
 
+from .allocator import reusing_memory
 from .assembly import limits_of, pack_budget, use_tree, why_shape_matters
 from .data.check import DataCheck
 from .data.collate import REFERENCE_KEYS, PackCollator
@@ -50,7 +51,7 @@ def score_plans(
     plans: Iterable[Plan], model: Any, forward: Callable[[Any, Pack], PairLogps], reference: Reference, bar: Any
 ) -> Scored:
     records = Records()
-    with evaluating(model), bar:
+    with evaluating(model), reusing_memory(reference.scorer.device), bar:
         for plan in plans:
             for pack in plan.packs:
                 reference.fill([pack], model)

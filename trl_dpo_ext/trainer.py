@@ -16,6 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from . import assembly, losses
 from .advice import Advisor
+from .allocator import reusing_memory
 from .config import DPOConfig, note_idle_options, option, recompute_setting, validate
 from .data.collate import pack_of
 from .data.groups import Pack
@@ -97,7 +98,9 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         self._advisor, self._runnable = Advisor(), False
         if given:
             assembly.unfreeze_if_frozen(self.model)
-        self._set_up_models(ref_model, base_only=assembly.starts_at_random(peft_config))
+        # TRL's "auto" spares cuDNN new shapes. Anywhere else it would only add tokens.
+        multiple = None if padding == "auto" and args.device.type != "cuda" else args.pad_to_multiple_of
+        self._set_up_models(ref_model, assembly.starts_at_random(peft_config), multiple)
         with attributes(args, pad_to_multiple_of=padding):
             note_idle_options(args, self._scorer.tree)
         self.train_dataset = self._prepared(train_dataset, "train") if given else None
@@ -189,6 +192,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
             nullcontext() if syncs else self.accelerator.no_sync(model),
             without_recomputation(self.model) if keeps_activations else nullcontext(),
             zeroed(self._dropout),
+            self._scorer.without_adapter_casts(self.model),  # For the layers that the backward pass runs again.
             attributes(self, current_gradient_accumulation_steps=divisor),
         ):
             yield
@@ -208,14 +212,17 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
             resume_from_checkpoint = str(resume_from_checkpoint)
             self._resume(Path(resume_from_checkpoint))
         try:
-            with left_as_found(self.model):
+            with left_as_found(self.model), reusing_memory(self.args.device):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._step, self.is_in_train = Step(), False
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         self._records, self._step, self._budget = Records(), Step(), None
-        return super()._inner_training_loop(batch_size, *args, **kwargs)
+        # Trainer would count the model's weights again for every micro-batch.
+        per_token = self.floating_point_ops({"input_ids": torch.zeros(1)})
+        with attributes(self, floating_point_ops=lambda inputs: per_token * inputs["input_ids"].numel()):
+            return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         self._settle_reference()
@@ -244,7 +251,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
     def _overrides(self, *names: str) -> bool:
         return any(overrides(self, DPOTrainer, name) for name in names)
 
-    def _set_up_models(self, ref_model: Any, base_only: bool) -> None:
+    def _set_up_models(self, ref_model: Any, base_only: bool, pad_to_multiple_of: int | None) -> None:
         args, accelerator = self.args, self.accelerator
         source = assembly.reference_source(self.model, ref_model, args, self._tokenizer, base_only)
         models = [self.model, source.module]
@@ -257,7 +264,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
             self._tokenizer.pad_token_id,
             autocast_dtype(accelerator.mixed_precision, accelerator.device) if accelerator.native_amp else None,
             self.ld_alpha,
-            args.pad_to_multiple_of,
+            pad_to_multiple_of,
             self.aux_loss_enabled,
         )
         # These hooks are written for TRL's micro-batches and their tensors, so they get those.

@@ -17,7 +17,9 @@ STEPS = {"max_steps": 4, "learning_rate": 0.2, "per_device_eval_batch_size": 2}
 TRAIN, HELD_OUT = 9, 7
 
 
-def build(stage, size=2, accumulation=1, adapter=None, model="model", cls=DPOTrainer, deepspeed=None, **changes):
+def build(
+    stage, size=2, accumulation=1, adapter=None, model="model", cls=DPOTrainer, deepspeed=None, data=None, **changes
+):
     """Steps of four pairs, however they are split. With `size` 1 and no stage, a plain single process."""
     launch = zero(stage, **deepspeed or {}) if size > 1 or stage else {"use_cpu": True}
     split = {"per_device_train_batch_size": 4 // size // accumulation, "gradient_accumulation_steps": accumulation}
@@ -27,7 +29,7 @@ def build(stage, size=2, accumulation=1, adapter=None, model="model", cls=DPOTra
         import peft
 
         policy = peft.PeftModel.from_pretrained(policy, adapter, is_trainable=True)
-    data = {"train_dataset": tiny.pairs(TRAIN), "eval_dataset": tiny.pairs(HELD_OUT, 1)}
+    data = {"train_dataset": data or tiny.pairs(TRAIN), "eval_dataset": tiny.pairs(HELD_OUT, 1)}
     return cls(policy, args=args, processing_class=tiny.tokenizer(), **data)
 
 
@@ -74,6 +76,22 @@ def whole_life(options):
 def train(options, resume=None):
     trainer = build(**options)
     trainer.train(resume)
+    return outcome(trainer)
+
+
+def streamed(options, files):
+    """An epoch of nine rows in one step, twice. From several files, accelerate gives each rank files of its own."""
+    stream = tiny.pairs(TRAIN).to_iterable_dataset(files)
+    trainer = build(data=stream, per_device_train_batch_size=2, gradient_accumulation_steps=5, max_steps=2, **options)
+    trainer.train()
+    return outcome(trainer)
+
+
+def with_images(options):
+    args = DPOConfig(**tiny.settings(**STEPS | options))
+    policy = transformers.AutoModelForImageTextToText.from_pretrained("vision")
+    trainer = DPOTrainer(policy, args=args, train_dataset=tiny.vision_pairs((1,) * TRAIN))
+    trainer.train()
     return outcome(trainer)
 
 

@@ -11,7 +11,7 @@ import peft
 import pytest
 import tiny
 import torch
-from ranks import free_port, launch
+from ranks import free_port, launch, zero
 from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="DeepSpeed would pick the GPU")
@@ -122,6 +122,19 @@ def test_resuming_on_other_ranks_stops_with_a_command_that_works():
     subprocess.run([sys.executable, *shlex.split(command)], check=True)
     universal = {"size": 4, "deepspeed": {"checkpoint": {"load_universal": True}}}
     assert_same(launch(jobs.train, options | universal, "out/checkpoint-2", size=4)[0], expected)
+
+
+@pytest.mark.parametrize("files", [1, 3])
+def test_a_stream_that_does_not_divide_among_the_ranks(files):
+    assert_same(launch(jobs.streamed, {"stage": 3}, files)[0], jobs.streamed(ALONE, files))
+
+
+def test_images_under_zero3():
+    for part in tiny.vision_model():
+        part.save_pretrained("vision")
+    expected = jobs.with_images({"per_device_train_batch_size": 4})
+    options = zero(3) | {"per_device_train_batch_size": 2, "max_pack_tokens": 500}
+    assert_same(launch(jobs.with_images, options)[0], expected)
 
 
 def test_precompute_under_zero3_tells_two_models_apart():

@@ -6,13 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from trl.trainer.dpo_trainer import DataCollatorForPreference
+from trl.trainer.dpo_trainer import DataCollatorForPreference, DataCollatorForVisionPreference
 
-from .groups import ROW, Group, Pack, group_from_row, hash_tokens
+from .groups import FILLER_ROW, ROW, Group, Pack, group_from_row, hash_tokens
+from .images import has_one_image_a_line
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")
 REFERENCE_KEYS = ("ref_chosen_logps", "ref_rejected_logps")
 OWN_COLUMNS = (ROW, "chosen_mask", "rejected_mask", "completions_mask")
+
+
+def model_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in batch.items() if key not in ("pack", "completion_mask", *REFERENCE_KEYS)}
 
 
 def padded_order(groups: Sequence[Group]) -> list[tuple[int, int]]:
@@ -85,6 +90,12 @@ class PackCollator:
     collator: Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        batch = self._collate(rows)
+        for group in batch["pack"].groups:
+            group.filler = group.row == FILLER_ROW
+        return batch
+
+    def _collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         stock: Any = self.collator
         if stock.__class__ is DataCollatorForPreference:
             groups = [group_from_row(row, stock.max_length, stock.truncation_mode == "keep_end") for row in rows]
@@ -96,4 +107,5 @@ class PackCollator:
         if len(pack.groups) == len(rows):
             for group, row in zip(pack.groups, rows, strict=True):
                 group.row = int(row.get(ROW, -1))
-        return {**batch, "pack": Pack(pack.groups, verbatim=pack.verbatim)}
+        separable = stock.__class__ is DataCollatorForVisionPreference and has_one_image_a_line(rows, batch)
+        return {**batch, "pack": Pack(pack.groups, verbatim=pack.verbatim, separable=separable)}

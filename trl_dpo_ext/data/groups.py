@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 ROW = "_row"  # The column that carries a row's place in the user's dataset.
+FILLER_ROW = -2  # Its value in a row that only fills a batch.
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -67,6 +68,7 @@ class Pack:
     groups: list[Group]
     tensors: dict[str, Any] = field(default_factory=dict)  # The collator's output, if this is a whole micro-batch.
     verbatim: bool = False  # The model must get `tensors` as they are: they hold more than the groups do.
+    separable: bool = False  # Verbatim, but each line of `tensors` has one image, so lines can be taken apart.
     mean_chosen_length: float | None = None  # Over the optimizer step, so that "sft" is a token mean of the step.
     recompute: bool = True
 

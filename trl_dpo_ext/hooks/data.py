@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 import trl
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from ..data.check import DataCheck
 from ..data.collate import OWN_COLUMNS, PackCollator
 from ..data.groups import ROW
 from ..data.prepare import first_row, prepare
+from ..data.streams import as_many_on_every_rank, mark_repeats
 from ..evaluation import RowLoader, read_plans
 from ..notices import notify
 from ..packing import Plan
@@ -57,9 +58,8 @@ class DataHooks(trl.DPOTrainer):
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
-        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *OWN_COLUMNS]))
-        if not self._is_vision_dataset and "completions_ids" not in self._signature_columns:
-            self._signature_columns += ["completions_ids", "scores"]
+        ranked = [] if self._is_vision_dataset else ["completions_ids", "scores"]
+        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *OWN_COLUMNS, *ranked]))
 
     def _get_dataloader(
         self,
@@ -73,7 +73,14 @@ class DataHooks(trl.DPOTrainer):
         if not is_training:
             return self._row_loader(dataset)
         with attributes(self, data_collator=PackCollator(self.data_collator)):
-            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training)
+            loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training)
+        mark_repeats(loader)
+        return loader
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        is_stream = isinstance(self.train_dataset, IterableDataset)
+        return as_many_on_every_rank(batches, self._ranks) if is_stream else batches, count
 
     def _row_loader(self, dataset: Any) -> RowLoader:
         collate = PackCollator(self.data_collator)

@@ -14,7 +14,9 @@ from transformers import EvalPrediction, Trainer
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from .. import assembly, losses
-from ..evaluation import Prediction, model_inputs, stack_logits, unsplit
+from ..allocator import reusing_memory
+from ..data.collate import model_inputs
+from ..evaluation import Prediction, stack_logits, unsplit
 from ..ordinary import left_as_found
 from ..records import Records
 from ..scoring import as_table, score_plans, score_table
@@ -25,7 +27,7 @@ class EvaluationHooks(trl.DPOTrainer):
     @contextmanager
     def _ready_to_run(self) -> Iterator[None]:
         """The policy in evaluation mode, able to run even if training has not set up its engine yet."""
-        with ExitStack() as stack:
+        with reusing_memory(self.args.device), ExitStack() as stack:
             if not (self.is_in_train or self._runnable):
                 stack.enter_context(attributes(self, _runnable=True))
                 if self.is_deepspeed_enabled and self.deepspeed is None:

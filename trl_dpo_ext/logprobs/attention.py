@@ -22,7 +22,9 @@ BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 def on_device(array: Any, device: torch.device) -> Tensor:
-    return torch.as_tensor(array).to(device, non_blocking=True)
+    tensor = torch.as_tensor(array)
+    # A copy from pageable memory may wait for the work that the GPU has queued.
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class Layout:

@@ -12,7 +12,7 @@ from accelerate.utils import align_module_device
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..data.collate import REFERENCE_KEYS, pad_groups, padded_order
+from ..data.collate import model_inputs, pad_groups, padded_order
 from ..data.groups import Group, Pack
 from ..notices import notify
 from .attention import Layout, hold_through_backward, on_device, switched_to_tree
@@ -21,6 +21,8 @@ from .head import TokenScores, Transform, score_tokens
 from .pairs import PairLogps, sum_pairs
 from .tree import Targets, build_tree, find_targets
 
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def autocast_dtype(mixed_precision: str, device: torch.device) -> torch.dtype | None:
     if mixed_precision == "bf16" and device.type == "cpu" and not cpu_has_bf16():
@@ -28,7 +30,7 @@ def autocast_dtype(mixed_precision: str, device: torch.device) -> torch.dtype | 
             "this CPU has no bf16 instructions, so autocast is off: fp32 is more precise and many times faster here."
         )
         return None
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mixed_precision)
+    return HALF_DTYPES.get(mixed_precision)
 
 
 def cpu_has_bf16() -> bool:
@@ -125,8 +127,7 @@ class Scorer:
         targets = find_targets(sequences, [pack.groups[g].scored[a] for g, a in places], paths)
         tensors = {
             key: value.to(self.device, non_blocking=True) if isinstance(value, Tensor) else value
-            for key, value in batch.items()
-            if key not in ("completion_mask", *REFERENCE_KEYS)
+            for key, value in model_inputs(batch).items()
         }
         return _Inputs(tensors, targets, np.bincount(np.concatenate(paths), minlength=lines * width))
 
@@ -139,10 +140,22 @@ class Scorer:
     def precision(self) -> Any:
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
 
+    @contextmanager
+    def without_adapter_casts(self, model: torch.nn.Module) -> Iterator[None]:
+        """PEFT copies each LoRA layer's input to fp32, only for autocast to copy it back to the same values."""
+        layers: list[Any] = [m for m in model.modules() if _is_plain_lora(m)] if self.autocast else []
+        for layer in layers:
+            layer.cast_input_dtype_enabled = False
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.cast_input_dtype_enabled = True
+
     def _forward(self, base: Any, inputs: _Inputs, details: bool, **kwargs: Any) -> dict[str, Tensor]:
         config, layout = base.config.get_text_config(), inputs.layout
         kwargs = {key: value for key, value in kwargs.items() if value is not None} | {"use_cache": False}
-        with self.precision():
+        with self.precision(), self.without_adapter_casts(base):
             with switched_to_tree(config) if layout else nullcontext():
                 output = backbone(base)(**kwargs, **({"tree_layout": layout} if layout else {}))
             hidden = output.last_hidden_state
@@ -184,6 +197,11 @@ class Scorer:
                 f"{type(base).__name__} computes its logits in a way that neither this package nor TRL reproduces, so "
                 "DPO would train on wrong log-probabilities. Use a model whose head is one linear layer."
             )
+
+
+def _is_plain_lora(module: torch.nn.Module) -> bool:
+    own = vars(module)
+    return own.get("lora_variant") == {} and own.get("cast_input_dtype_enabled") is True
 
 
 def _require_every_layer(layout: Layout, base: Any) -> None:
