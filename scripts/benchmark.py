@@ -1,8 +1,10 @@
 """Time stock TRL and trl_dpo_ext on the same batches, each in a process of its own.
 
-    python scripts/benchmark.py HuggingFaceTB/SmolLM2-135M-Instruct pairs.jsonl
+    python scripts/benchmark.py HuggingFaceTB/SmolLM2-135M-Instruct pairs.jsonl [more.jsonl ...]
 
 The clock runs from building the trainer to the end of the job, so it covers tokenization and the reference pass.
+"GFLOP/s" is the device's matmul rate just after the row, which shows whether a shared machine changed its speed.
+"share" is the part of that rate that went into distinct tokens.
 """
 
 import argparse
@@ -11,6 +13,7 @@ import importlib
 import json
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -29,8 +32,8 @@ ROWS = {
 }
 
 
-def row_settings(row: str, batch_size: int) -> dict[str, Any]:
-    """What a row changes in `DPOConfig`. Every row keeps `batch_size` pairs in an optimizer step."""
+def row_settings(row: str, step_size: int) -> dict[str, Any]:
+    """What a row changes in `DPOConfig`. Every row keeps `step_size` pairs in an optimizer step."""
     import torch
 
     if row == "trl-fp32":
@@ -45,7 +48,7 @@ def row_settings(row: str, batch_size: int) -> dict[str, Any]:
             "activation_checkpointing": False,
             "per_device_train_batch_size": 1,
             "per_device_eval_batch_size": 1,
-            "gradient_accumulation_steps": batch_size,
+            "gradient_accumulation_steps": step_size,
             "bf16": torch.ops.mkldnn._is_mkldnn_bf16_supported(),
         }
     return {}
@@ -74,19 +77,22 @@ def measure(options: argparse.Namespace) -> None:
     row, scratch, cuda = options.measure, Path(options.scratch), torch.cuda.is_available()
     package = importlib.import_module("trl" if row.startswith("trl") else "trl_dpo_ext")
     trainer_class, config_class = package.DPOTrainer, package.DPOConfig
-    data = load_dataset("json", data_files=options.data, split="train", cache_dir=str(scratch / row))
+    data = load_dataset("json", data_files=options.file, split="train", cache_dir=str(scratch / row))
     data = data.select(range(options.skip, options.skip + options.pairs))
     tokenizer = AutoTokenizer.from_pretrained(options.model)
+    step_size = options.batch_size * options.accumulation
     settings = {
         "output_dir": str(scratch / row),
         "use_cpu": not cuda,
         "per_device_train_batch_size": options.batch_size,
         "per_device_eval_batch_size": options.batch_size,
+        "gradient_accumulation_steps": options.accumulation,
+        "max_length": options.max_length,
         "num_train_epochs": 1,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
-        **row_settings(row, options.batch_size),
+        **row_settings(row, step_size),
     }
     if options.zero:
         settings |= zero_settings(options.zero, cuda)
@@ -111,7 +117,13 @@ def measure(options: argparse.Namespace) -> None:
 
     def report(**figures: Any) -> None:
         peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        figures.update(seconds=time.perf_counter() - start, peak=peak, pairs=len(trainer.train_dataset))
+        figures.update(seconds=time.perf_counter() - start, ended=time.time(), peak=peak, pairs=len(data))
+        if figures["losses"] and options.task in ("train", "evaluate"):
+            from arithmetic import matmul_rate, operations
+
+            figures["rate"] = matmul_rate(args.device, torch.bfloat16 if cuda else torch.float32)
+            if row == "ours" and options.processes == 1:
+                figures["operations"] = operations(trainer, step_size, options.task == "train")
         (scratch / f"{row}.{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
 
     def give_up() -> None:
@@ -119,73 +131,100 @@ def measure(options: argparse.Namespace) -> None:
         os._exit(0)
 
     start = time.perf_counter()
+    if options.task == "score" and row.startswith("ours"):
+        shared = {"max_length": options.max_length, "ref_store": settings["ref_store"]}
+        data = package.score_pairs(model, options.model, data, processing_class=tokenizer, **shared)
+        report(losses=[-torch.tensor(data["probability"][:]).log().mean().item()])
+        return
+    job = "evaluate" if options.task == "score" else options.task  # TRL's nearest to `score_pairs`.
     trainer = trainer_class(
         model,
         reference,
         args=args,
         train_dataset=data,
-        eval_dataset=data if options.task == "evaluate" else None,
+        eval_dataset=data if job == "evaluate" else None,
         processing_class=tokenizer,
         peft_config=peft_config,
     )
     timer = threading.Timer(options.time_limit, give_up)
     timer.daemon = True
     timer.start()
-    getattr(trainer, options.task)()
-    key = "loss" if options.task == "train" else "eval_loss"
+    data = trainer.train_dataset
+    if job != "prepare":
+        getattr(trainer, job)()
+    timer.cancel()
+    key = "loss" if job == "train" else "eval_loss"
     report(losses=[log[key] for log in trainer.state.log_history if key in log])
 
 
-def launch(row: str, scratch: str, processes: int) -> dict[str, Any]:
+def launch(arguments: list[str], file: str, row: str, scratch: str, processes: int = 1) -> dict[str, Any]:
     """The figures of a row, with the highest peak of its processes."""
     torchrun = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", f"--nproc_per_node={processes}"]
     python = [sys.executable, *(torchrun if processes > 1 else [])]
-    done = subprocess.run([*python, *sys.argv, "--measure", row, "--scratch", scratch], capture_output=True, text=True)
+    own, started = ["--measure", row, "--file", file, "--scratch", scratch], time.time()
+    done = subprocess.run([*python, __file__, *arguments, *own], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"The row {row!r} failed:\n{done.stderr[-4000:]}")
     ranks = [json.loads(Path(scratch, f"{row}.{rank}.json").read_text()) for rank in range(processes)]
-    return ranks[0] | {"peak": max(rank["peak"] for rank in ranks)}
+    return ranks[0] | {"peak": max(rank["peak"] for rank in ranks), "whole": ranks[0]["ended"] - started}
+
+
+def comparisons(results: dict[str, dict[str, Any]]) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
+    finished = [row for row in results if row.startswith("ours") and results[row]["losses"] is not None]
+    stock = [row for row in results if row.startswith("trl")]
+    return {f"{row} against {other}": (results[row], results[other]) for row in finished for other in stock}
 
 
 def table(results: dict[str, dict[str, Any]]) -> str:
     """Figures, then each of our rows against each TRL row. A row that was stopped gives bounds."""
-    lines = [f"{'':40}{'seconds':>10}{'pairs/s':>10}{'peak GB':>10}"]
+    lines = [f"{'':40}{'seconds':>10}{'pairs/s':>10}{'peak GB':>10}{'GFLOP/s':>10}{'share':>10}"]
     for row, result in results.items():
-        more, less = ("", "") if result["losses"] else (">", "<")
+        more, less = ("", "") if result["losses"] is not None else (">", "<")
         seconds, peak = result["seconds"], result["peak"] / 1e9
         cells = f"{more}{seconds:.1f}", f"{less}{result['pairs'] / seconds:.3f}", f"{more}{peak:.2f}"
-        lines.append(f"{ROWS[row]:40}" + "".join(f"{cell:>10}" for cell in cells))
+        rate = f"{result['rate'] / 1e9:.0f}" if "rate" in result else ""
+        share = f"{result['operations'] / result['rate'] / seconds:.0%}" if "operations" in result else ""
+        lines.append(f"{ROWS[row]:40}" + "".join(f"{cell:>10}" for cell in (*cells, rate, share)))
     lines.append(f"\n{'':40}{'speed':>10}{'memory':>10}{'loss gap':>10}")
-    for row, ours in results.items():
-        for other, trl in results.items():
-            if not (row.startswith("ours") and ours["losses"] and other.startswith("trl")):
-                continue
-            more, less, gap = ">", "<", "-"
-            if trl["losses"]:
-                more = less = ""
-                gap = f"{max(abs(a - b) for a, b in zip(ours['losses'], trl['losses'], strict=True)):.1e}"
-            cells = f"{more}{trl['seconds'] / ours['seconds']:.2f}x", f"{less}{ours['peak'] / trl['peak']:.0%}", gap
-            lines.append(f"{row + ' against ' + other:40}" + "".join(f"{cell:>10}" for cell in cells))
+    for name, (ours, trl) in comparisons(results).items():
+        more, less, gap = ">", "<", "-"
+        if trl["losses"] is not None:
+            more = less = ""
+            gap = f"{max((abs(a - b) for a, b in zip(ours['losses'], trl['losses'], strict=True)), default=0):.1e}"
+        cells = f"{more}{trl['seconds'] / ours['seconds']:.2f}x", f"{less}{ours['peak'] / trl['peak']:.0%}", gap
+        lines.append(f"{name:40}" + "".join(f"{cell:>10}" for cell in cells))
+    return "\n".join(lines)
+
+
+def means(files: list[dict[str, dict[str, Any]]]) -> str:
+    lines, found = ["\nGeometric means"], [comparisons(results) for results in files]
+    for name in (name for name in found[0] if all(name in each for each in found)):
+        both = [each[name] for each in found]
+        mean = statistics.geometric_mean(trl["seconds"] / ours["seconds"] for ours, trl in both)
+        cell = ">" * any(trl["losses"] is None for _, trl in both) + f"{mean:.2f}x"
+        lines.append(f"{name:40}{cell:>10}")
     return "\n".join(lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", help="a Hub id or a folder")
-    parser.add_argument("data", help="a JSON Lines file in TRL's layout, gzipped or not")
-    parser.add_argument("--task", choices=["train", "evaluate"], default="train")
+    parser.add_argument("data", nargs="+", help="JSON Lines files in TRL's layout, gzipped or not")
+    parser.add_argument("--task", choices=["train", "evaluate", "score", "prepare"], default="train")
     parser.add_argument("--pairs", type=int, default=16)
     parser.add_argument("--skip", type=int, default=0, help="rows to pass over at the start of the file")
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--processes", type=int, default=1, help="each takes --batch-size pairs in a step")
+    parser.add_argument("--accumulation", type=int, default=1, help="batches in an optimizer step")
+    parser.add_argument("--max-length", type=int, default=1024)
+    parser.add_argument("--processes", type=int, default=1, help="each takes batches of --batch-size pairs")
     parser.add_argument("--zero", type=int, choices=[1, 2, 3], help="a DeepSpeed ZeRO stage, for several processes")
     parser.add_argument("--from-config", metavar="DTYPE", help="use random weights of this dtype, such as float32")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     parser.add_argument("--time-limit", type=float, default=900, help="seconds after which a row is stopped")
     parser.add_argument("--results", type=Path, help="a JSON file that keeps the figures; its other rows are shown too")
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
-    parser.add_argument("--scratch", help=argparse.SUPPRESS)
+    for own in ("--measure", "--file", "--scratch"):
+        parser.add_argument(own, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
         measure(options)
@@ -194,13 +233,18 @@ def main() -> None:
         parser.error("the row ours-warm reuses the scores of the row ours: ask for both")
 
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for row in (row for row in ROWS if row in options.rows):
-            print(f"Running: {ROWS[row]}", file=sys.stderr, flush=True)
-            results[row] = launch(row, scratch, options.processes)
-            if options.results:
-                options.results.write_text(json.dumps(results))
-    print(table({row: results[row] for row in ROWS if row in results}))
+    for file in options.data:
+        name = Path(file).name.partition(".")[0]
+        rows = results.setdefault(name, {})
+        with tempfile.TemporaryDirectory() as scratch:
+            for row in (row for row in ROWS if row in options.rows):
+                print(f"Running {name}: {ROWS[row]}", file=sys.stderr, flush=True)
+                rows[row] = launch(sys.argv[1:], file, row, scratch, options.processes)
+                if options.results:
+                    options.results.write_text(json.dumps(results))
+        print(f"\n{name}\n{table({row: rows[row] for row in ROWS if row in rows})}", flush=True)
+    if len(results) > 1:
+        print(means(list(results.values())))
 
 
 if __name__ == "__main__":
