@@ -32,7 +32,7 @@ ROWS = {
 }
 
 
-def row_settings(row: str, step_size: int) -> dict[str, Any]:
+def row_settings(row: str, step_size: int, fast_batch_size: int | None) -> dict[str, Any]:
     """What a row changes in `DPOConfig`. Every row keeps `step_size` pairs in an optimizer step."""
     import torch
 
@@ -40,18 +40,18 @@ def row_settings(row: str, step_size: int) -> dict[str, Any]:
         return {"bf16": False}
     if row == "ours-checkpointing":
         return {"activation_checkpointing": True}
-    if row == "trl-fast" and torch.cuda.is_available():
-        return {"activation_checkpointing": False}
-    if row == "trl-fast":
-        # One pair at a time pads least, and a CPU gains nothing from larger batches.
-        return {
-            "activation_checkpointing": False,
-            "per_device_train_batch_size": 1,
-            "per_device_eval_batch_size": 1,
-            "gradient_accumulation_steps": step_size,
-            "bf16": torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        }
-    return {}
+    if row != "trl-fast":
+        return {}
+    cuda = torch.cuda.is_available()
+    # One pair at a time pads least, and a CPU gains nothing from larger batches or from rounded widths.
+    batch_size = fast_batch_size or (step_size if cuda else 1)
+    return {
+        "activation_checkpointing": False,
+        "per_device_train_batch_size": batch_size,
+        "per_device_eval_batch_size": batch_size,
+        "gradient_accumulation_steps": step_size // batch_size,
+        **({} if cuda else {"bf16": torch.ops.mkldnn._is_mkldnn_bf16_supported(), "pad_to_multiple_of": None}),
+    }
 
 
 def zero_settings(stage: int, cuda: bool) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def measure(options: argparse.Namespace) -> None:
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
-        **row_settings(row, step_size),
+        **row_settings(row, step_size, options.fast_batch_size),
     }
     if options.zero:
         settings |= zero_settings(options.zero, cuda)
@@ -105,7 +105,7 @@ def measure(options: argparse.Namespace) -> None:
         with torch.device(args.device):
             config = AutoConfig.from_pretrained(options.model)
             model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.from_config))
-        if row.startswith("trl") and not options.lora:  # TRL would look for the weights on disk.
+        if (row.startswith("trl") or options.task == "score") and not options.lora:  # The weights are not on disk.
             reference = copy.deepcopy(model)
     else:
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
@@ -117,13 +117,14 @@ def measure(options: argparse.Namespace) -> None:
 
     def report(**figures: Any) -> None:
         peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        figures.update(seconds=time.perf_counter() - start, ended=time.time(), peak=peak, pairs=len(data))
+        figures.update(seconds=time.perf_counter() - start, peak=peak, pairs=len(data))
         if figures["losses"] and options.task in ("train", "evaluate"):
             from arithmetic import matmul_rate, operations
 
             figures["rate"] = matmul_rate(args.device, torch.bfloat16 if cuda else torch.float32)
             if row == "ours" and options.processes == 1:
                 figures["operations"] = operations(trainer, step_size, options.task == "train")
+        figures["aside"] = time.perf_counter() - start - figures["seconds"]
         (scratch / f"{row}.{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
 
     def give_up() -> None:
@@ -133,7 +134,9 @@ def measure(options: argparse.Namespace) -> None:
     start = time.perf_counter()
     if options.task == "score" and row.startswith("ours"):
         shared = {"max_length": options.max_length, "ref_store": settings["ref_store"]}
-        data = package.score_pairs(model, options.model, data, processing_class=tokenizer, **shared)
+        data = package.score_pairs(
+            model.to(args.device), reference or options.model, data, processing_class=tokenizer, **shared
+        )
         report(losses=[-torch.tensor(data["probability"][:]).log().mean().item()])
         return
     job = "evaluate" if options.task == "score" else options.task  # TRL's nearest to `score_pairs`.
@@ -158,15 +161,15 @@ def measure(options: argparse.Namespace) -> None:
 
 
 def launch(arguments: list[str], file: str, row: str, scratch: str, processes: int = 1) -> dict[str, Any]:
-    """The figures of a row, with the highest peak of its processes."""
+    """The figures of a row, with the highest peak of its processes, and their `whole` time from start to exit."""
     torchrun = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", f"--nproc_per_node={processes}"]
     python = [sys.executable, *(torchrun if processes > 1 else [])]
     own, started = ["--measure", row, "--file", file, "--scratch", scratch], time.time()
     done = subprocess.run([*python, __file__, *arguments, *own], capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"The row {row!r} failed:\n{done.stderr[-4000:]}")
+        raise ChildProcessError(f"The row {row!r} failed:\n{done.stderr[-4000:]}")
     ranks = [json.loads(Path(scratch, f"{row}.{rank}.json").read_text()) for rank in range(processes)]
-    return ranks[0] | {"peak": max(rank["peak"] for rank in ranks), "whole": ranks[0]["ended"] - started}
+    return ranks[0] | {"peak": max(rank["peak"] for rank in ranks), "whole": time.time() - started - ranks[0]["aside"]}
 
 
 def comparisons(results: dict[str, dict[str, Any]]) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
@@ -215,6 +218,9 @@ def main() -> None:
     parser.add_argument("--skip", type=int, default=0, help="rows to pass over at the start of the file")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--accumulation", type=int, default=1, help="batches in an optimizer step")
+    parser.add_argument(
+        "--fast-batch-size", type=int, help="of the row trl-fast: by default 1, or on a GPU a whole step"
+    )
     parser.add_argument("--max-length", type=int, default=1024)
     parser.add_argument("--processes", type=int, default=1, help="each takes batches of --batch-size pairs")
     parser.add_argument("--zero", type=int, choices=[1, 2, 3], help="a DeepSpeed ZeRO stage, for several processes")
@@ -229,22 +235,30 @@ def main() -> None:
     if options.measure:
         measure(options)
         return
+    if options.task == "score" and options.lora:
+        parser.error("--task score takes no --lora")
     if "ours-warm" in options.rows and "ours" not in options.rows:
         parser.error("the row ours-warm reuses the scores of the row ours: ask for both")
 
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
+    failures = []
     for file in options.data:
         name = Path(file).name.partition(".")[0]
         rows = results.setdefault(name, {})
         with tempfile.TemporaryDirectory() as scratch:
             for row in (row for row in ROWS if row in options.rows):
                 print(f"Running {name}: {ROWS[row]}", file=sys.stderr, flush=True)
-                rows[row] = launch(sys.argv[1:], file, row, scratch, options.processes)
+                try:
+                    rows[row] = launch(sys.argv[1:], file, row, scratch, options.processes)
+                except ChildProcessError as error:  # One row may run out of memory, and the others still count.
+                    failures.append(f"{name}: {error}")
+                    rows.pop(row, None)
                 if options.results:
                     options.results.write_text(json.dumps(results))
         print(f"\n{name}\n{table({row: rows[row] for row in ROWS if row in rows})}", flush=True)
     if len(results) > 1:
         print(means(list(results.values())))
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

@@ -20,16 +20,19 @@ def main() -> None:
     options = parser.parse_args()
     if not options.skip_tests:
         subprocess.run([sys.executable, "-m", "pytest", *TESTS], cwd=ROOT, check=True)
+    codes = []
     for shape in options.shapes:
         folder = Path("outputs/gpu_check", shape)
         write_model(folder, shape)
         files = [folder / f"{name}.jsonl" for name in options.data]
         for file in files:
             write_pairs(file, options.pairs, *LENGTHS[file.stem])
-        weights = ["bfloat16", "--lora"] if shape == "llama-8b" else ["float32"]
+        # Without checkpointing, TRL cannot hold a whole step of the 8B shape in 80 GB.
+        weights = ["bfloat16", "--lora", "--fast-batch-size", "2"] if shape == "llama-8b" else ["float32"]
         flags = ["--from-config", *weights, "--pairs", str(options.pairs), "--rows", "trl", "trl-fast", "ours"]
         print(f"\n{shape}, on synthetic data", flush=True)
-        subprocess.run([sys.executable, ROOT / "scripts/benchmark.py", folder, *files, *flags], check=True)
+        codes.append(subprocess.call([sys.executable, ROOT / "scripts/benchmark.py", folder, *files, *flags]))
+    sys.exit(any(codes))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Times the models that cannot share a prefix, a hybrid and one that reads images, against TRL's defaults in fp32.
+"""Times the models that cannot share a prefix, a hybrid and one that reads images, against TRL in fp32.
 
     python scripts/padded.py pairs.jsonl [more.jsonl ...]
 
 Both have random weights and 8 layers of width 256. Their tokenizer is cut to 4,096 tokens, so that the head, which is
 slow in TRL on a CPU, is as small a part as in a real model. Each row of the data gets one random image of 64 tokens.
+TRL has its defaults, except that on a CPU it does not round widths up to 128, which would only slow it down.
 """
 
 import argparse
@@ -52,6 +53,7 @@ def train(package: Any, model: Any, processor: Any, data: datasets.Dataset) -> t
     """Seconds, tokens through the policy, and the loss."""
     own = {"ref_store": "off"} if package is trl_dpo_ext else {}
     quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": not torch.cuda.is_available()}
+    own |= {"pad_to_multiple_of": None} if quiet["use_cpu"] else {}
     args = package.DPOConfig("outputs", bf16=False, num_train_epochs=1, max_length=None, **quiet, **own)
     policy, reference, seen, start = copy.deepcopy(model), copy.deepcopy(model), [], time.perf_counter()
     policy.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))

@@ -57,6 +57,7 @@ def test_a_plain_trl_config_and_a_model_by_name():
     for trainer in trainers:
         trainer.train()
     assert isinstance(trainers[0], trl.DPOTrainer)
+    assert trainers[0].state.total_flos == trainers[1].state.total_flos > 0
     assert tiny.error(*(tiny.weights(trainer.model) - before for trainer in trainers)) < 1e-4
 
 

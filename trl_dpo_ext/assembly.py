@@ -71,7 +71,7 @@ def pack_budget(
     itemsize = scorer.coarsest_dtype(model).itemsize if scorer.autocast else language_model(model).dtype.itemsize
     options: dict[str, Any] = {"tree": scorer.tree, "recompute": recompute, "fewest": stage >= 2}
     budget = choose_budget(config, min(ranks.gather(room)), scorer.device, itemsize, **options)
-    return replace(budget, multiple=scorer.pad_to_multiple_of or 1)
+    return replace(budget, multiple=scorer.pad_to_multiple_of or 1, sharded=stage > 0)
 
 
 def starts_at_random(peft_config: Any) -> bool:

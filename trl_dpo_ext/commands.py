@@ -1,8 +1,11 @@
 """What `train`, `check` and `score` do. Each imports only what it needs: `check` should not wait for a trainer."""
 
 import argparse
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,6 +22,17 @@ class DataArguments:
     eval_dataset_name: str | None = field(
         default=None, metadata={"help": "Held-out data, if it is not a split of --dataset_name."}
     )
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The libraries make millions of lasting objects, which the collector would walk again and again, and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _mapping(pairs: list[str] | dict[str, str] | None) -> dict[str, str]:
@@ -73,11 +87,12 @@ def _relaunch(argv: list[str], unknown: list[str], typed: list[str]) -> None:
 
 
 def train(argv: list[str]) -> None:
-    import trl
-    import yaml
+    with _importing():
+        import trl
+        import yaml
 
-    from .config import DPOConfig
-    from .trainer import DPOTrainer
+        from .config import DPOConfig
+        from .trainer import DPOTrainer
 
     class Parser(trl.TrlParser):
         def error(self, message: str) -> NoReturn:  # Without the hundred lines of usage.
@@ -122,11 +137,12 @@ def train(argv: list[str]) -> None:
 
 
 def check(options: argparse.Namespace) -> None:
-    from transformers import AutoTokenizer
+    with _importing():
+        from transformers import AutoTokenizer
 
-    from .data.check import marked_example
-    from .data.groups import group_from_row
-    from .data.prepare import Limits, prepare
+        from .data.check import marked_example
+        from .data.groups import group_from_row
+        from .data.prepare import Limits, prepare
 
     columns, limits = _mapping(options.columns), Limits(options.max_length)
     rows = load_preferences(options.dataset_name, columns, options.split, options.dataset_config)
@@ -158,9 +174,10 @@ def score(options: argparse.Namespace) -> None:
         raise FileExistsError(f"{path} exists. Choose another name, or add --overwrite.")
     dataset = load_preferences(options.dataset_name, _mapping(options.columns), options.split, options.dataset_config)
 
-    from .metrics import SCORE_COLUMNS, table_metrics
-    from .report.page import write_report
-    from .scoring import score_pairs
+    with _importing():
+        from .metrics import SCORE_COLUMNS, table_metrics
+        from .report.page import write_report
+        from .scoring import score_pairs
 
     if missing := set(options.by or []) - {*dataset.column_names, *SCORE_COLUMNS}:
         raise ValueError(f"--by names {sorted(missing)}, and the data has the columns {dataset.column_names}.")

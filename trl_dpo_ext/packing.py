@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from accelerate.utils import send_to_device
 
 from .data.collate import pad_groups
 from .data.groups import Group, Pack, distinct_tokens, filler_group, shared_length
@@ -29,6 +30,7 @@ class Budget:
     without_recompute: int = 0
     tree: bool = True
     multiple: int = 1  # Of a padded pack's width.
+    sharded: bool = False  # Then each call of a module is a call among all ranks.
 
     def capped(self, tokens: int | None) -> "Budget":
         return self if tokens is None else replace(self, target=min(self.target, tokens), limit=min(self.limit, tokens))
@@ -104,7 +106,8 @@ def cut_rectangles(groups: Sequence[Group], budget: Budget) -> list[list[Group]]
 
 def _separated(batch: Pack, budget: Budget) -> list[Pack]:
     """Images are too large to send, so a batch with them is sorted by length on its own rank."""
-    if not batch.separable:
+    # Some models call a module once for each image, so sharded ranks must have as many images.
+    if budget.sharded or not batch.separable:
         return [batch]
     counted = [group for group in batch.groups if not group.filler] or batch.groups[:1]
     return [part_of(batch, groups, budget.multiple) for groups in cut_rectangles(counted, budget)]
@@ -135,6 +138,13 @@ def _filler(like: Pack | None) -> Pack:
     return Pack([filler_group()], pad_groups([filler_group()], pad_token_id=0))
 
 
+def _shared(pack: Pack | None, ranks: Ranks) -> Pack:
+    """The pack of the first rank that has one. It goes by the host, or every rank would open the sender's GPU."""
+    sender = ranks.gather(pack is not None).index(True)
+    own = replace(pack, tensors=send_to_device(pack.tensors, "cpu")) if pack and ranks.index == sender else None
+    return next(filter(None, ranks.gather(own)))
+
+
 def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bool) -> Plan:
     """Packs for the micro-batches of all ranks, which must call this together."""
     if not keep_batches:
@@ -147,7 +157,7 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
     verbatim = any(flag for own in gathered for _, flag in own)
     example = next((batch for batch in reversed(batches) if batch.verbatim), None)
     if verbatim and not all(any(flag for _, flag in own) for own in gathered):
-        example = next(filter(None, ranks.gather(example)))
+        example = _shared(example, ranks)
     if keep_batches or verbatim:
         kept = [batch for batch in batches if batch.rows]  # `_filler` knows what an idle rank has to run.
         packs = [b if b.verbatim or b.rows == len(b.groups) else _counted_only(b) for b in kept]

@@ -192,7 +192,8 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
             nullcontext() if syncs else self.accelerator.no_sync(model),
             without_recomputation(self.model) if keeps_activations else nullcontext(),
             zeroed(self._dropout),
-            self._scorer.without_adapter_casts(self.model),  # For the layers that the backward pass runs again.
+            # A subclass may call parts of the model outside autocast.
+            nullcontext() if self._batch_hooks else self._scorer.without_adapter_casts(self.model),
             attributes(self, current_gradient_accumulation_steps=divisor),
         ):
             yield
@@ -219,10 +220,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         self._records, self._step, self._budget = Records(), Step(), None
-        # Trainer would count the model's weights again for every micro-batch.
-        per_token = self.floating_point_ops({"input_ids": torch.zeros(1)})
-        with attributes(self, floating_point_ops=lambda inputs: per_token * inputs["input_ids"].numel()):
-            return super()._inner_training_loop(batch_size, *args, **kwargs)
+        return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         self._settle_reference()

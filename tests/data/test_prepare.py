@@ -116,6 +116,13 @@ def test_answers_that_happen_to_open_with_the_question_keep_it_as_their_prompt(f
     assert [tiny.tokenizer().decode(row[name]) for name in ("prompt_ids", "chosen_ids")] == ["2+2", "2+2 = 4</s>"]
 
 
+def test_one_odd_row_does_not_put_the_question_into_every_answer():
+    rows = [{"question": "Hi?", "chosen": "Hi?Yes", "rejected": "Hi?No"}] * 2
+    data = Dataset.from_list([*rows, rows[0] | {"question": "Hi ?"}])
+    row = prepare(data, tiny.tokenizer(), Limits(None), "train")[0][0]
+    assert [tiny.tokenizer().decode(row[name]) for name in ("prompt_ids", "chosen_ids")] == ["Hi?", "Yes</s>"]
+
+
 def test_answers_without_a_prompt_are_whole_and_fully_scored():
     expected = ["<s>", "Yes it is </s>", "No it is not</s>"]
     row = {"chosen": "Yes it is ", "rejected": "No it is not"}

@@ -87,10 +87,11 @@ def streamed(options, files):
     return outcome(trainer)
 
 
-def with_images(options):
+def with_images(options, files):
     args = DPOConfig(**tiny.settings(**STEPS | options))
     policy = transformers.AutoModelForImageTextToText.from_pretrained("vision")
-    trainer = DPOTrainer(policy, args=args, train_dataset=tiny.vision_pairs((1,) * TRAIN))
+    data = tiny.vision_pairs((1,) * TRAIN)
+    trainer = DPOTrainer(policy, args=args, train_dataset=data.to_iterable_dataset(files) if files else data)
     trainer.train()
     return outcome(trainer)
 

@@ -129,12 +129,14 @@ def test_a_stream_that_does_not_divide_among_the_ranks(files):
     assert_same(launch(jobs.streamed, {"stage": 3}, files)[0], jobs.streamed(ALONE, files))
 
 
-def test_images_under_zero3():
+@pytest.mark.parametrize(("stage", "files"), [(None, 0), (3, 0), (None, 3)])
+def test_images(stage, files):
     for part in tiny.vision_model():
         part.save_pretrained("vision")
-    expected = jobs.with_images({"per_device_train_batch_size": 4})
-    options = zero(3) | {"per_device_train_batch_size": 2, "max_pack_tokens": 500}
-    assert_same(launch(jobs.with_images, options)[0], expected)
+    steps = {"gradient_accumulation_steps": 3, "max_steps": 2} if files else {}  # An epoch in each.
+    expected = jobs.with_images(steps | {"per_device_train_batch_size": 4}, files)
+    options = zero(stage) | steps | {"per_device_train_batch_size": 2, "max_pack_tokens": 500}
+    assert_same(launch(jobs.with_images, options, files)[0], expected)
 
 
 def test_precompute_under_zero3_tells_two_models_apart():

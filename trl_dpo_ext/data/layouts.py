@@ -103,15 +103,18 @@ def _quoted(text: Any, answers: Any) -> bool:
 def answers_hold_the_prompt(rows: Iterable[Mapping[str, Any]]) -> bool:
     """Whether text answers open with what a column such as `question` holds.
 
-    One row cannot tell, since both answers to "2+2" may begin "2+2 =". In that layout, every row does.
+    One row cannot tell, since both answers to "2+2" may begin "2+2 =". So most of the first rows decide for all.
     """
+    votes = []
     for raw in itertools.islice(rows, SAMPLE_ROWS):
         row = {plain_name(name): value for name, value in raw.items()}
         name = next((name for name in PROMPT_NAMES if name in row), "prompt")
-        answers = [row["chosen"], row.get("rejected")] if "chosen" in row else row.get("completions")
-        if name == "prompt" or (row[name] and not _quoted(row[name], answers)):
+        if name == "prompt":
             return False
-    return True
+        pair = next((pair for pair in ANSWER_NAMES if row.keys() >= set(pair)), ())
+        if row[name]:
+            votes.append(_quoted(row[name], row["completions"] if "scores" in pair else [row[key] for key in pair]))
+    return 2 * sum(votes) > len(votes)
 
 
 def _prompt(row: Mapping[str, Any], answers: list[Text], held: bool) -> Text | None:

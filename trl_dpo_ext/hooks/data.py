@@ -23,6 +23,8 @@ from ..step import attributes
 class DataHooks(trl.DPOTrainer):
     train_dataset: Any
     _train_check: DataCheck | None = None
+    _flops_per_token: int | None = None
+    _ended_epoch: Any = None  # Trainer goes on asking a finished stream for batches, up to `max_steps` times.
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
         with trl.trainer.utils.global_then_local_main_first():
@@ -79,8 +81,16 @@ class DataHooks(trl.DPOTrainer):
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Any], Any]:
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        is_stream = isinstance(self.train_dataset, IterableDataset)
-        return as_many_on_every_rank(batches, self._ranks) if is_stream else batches, count
+        if isinstance(self.train_dataset, IterableDataset) and epoch_iterator is not self._ended_epoch:
+            batches = as_many_on_every_rank(batches, self._ranks)
+            self._ended_epoch = None if batches else epoch_iterator
+        return batches, count
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """Trainer would count the model's weights again for every micro-batch."""
+        if self._flops_per_token is None:
+            self._flops_per_token = super().floating_point_ops({"input_ids": torch.zeros(1)})
+        return self._flops_per_token * inputs["input_ids"].numel()
 
     def _row_loader(self, dataset: Any) -> RowLoader:
         collate = PackCollator(self.data_collator)

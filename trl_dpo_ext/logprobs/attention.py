@@ -21,6 +21,7 @@ NAME = "prefix_tree"
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+@torch.compiler.disable
 def on_device(array: Any, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(array)
     # A copy from pageable memory may wait for the work that the GPU has queued.

@@ -155,7 +155,8 @@ class Scorer:
     def _forward(self, base: Any, inputs: _Inputs, details: bool, **kwargs: Any) -> dict[str, Tensor]:
         config, layout = base.config.get_text_config(), inputs.layout
         kwargs = {key: value for key, value in kwargs.items() if value is not None} | {"use_cache": False}
-        with self.precision(), self.without_adapter_casts(base):
+        # With gradients that is for the caller to do, as it must hold for layers that run again in the backward pass.
+        with self.precision(), nullcontext() if torch.is_grad_enabled() else self.without_adapter_casts(base):
             with switched_to_tree(config) if layout else nullcontext():
                 output = backbone(base)(**kwargs, **({"tree_layout": layout} if layout else {}))
             hidden = output.last_hidden_state
