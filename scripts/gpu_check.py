@@ -13,7 +13,7 @@ TESTS = ["tests/logprobs", "tests/test_losses.py", "tests/data/test_images.py"]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["llama-1b", "llama-8b"])
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["llama-1b", "llama-8b-lora"])
     parser.add_argument("--data", nargs="*", choices=LENGTHS, default=list(LENGTHS))
     parser.add_argument("--pairs", type=int, default=256)
     parser.add_argument("--skip-tests", action="store_true")
@@ -28,7 +28,7 @@ def main() -> None:
         for file in files:
             write_pairs(file, options.pairs, *LENGTHS[file.stem])
         # Without checkpointing, TRL cannot hold a whole step of the 8B shape in 80 GB.
-        weights = ["bfloat16", "--lora", "--fast-batch-size", "2"] if shape == "llama-8b" else ["float32"]
+        weights = ["bfloat16", "--lora", "--fast-batch-size", "2"] if shape == "llama-8b-lora" else ["float32"]
         flags = ["--from-config", *weights, "--pairs", str(options.pairs), "--rows", "trl", "trl-fast", "ours"]
         print(f"\n{shape}, on synthetic data", flush=True)
         codes.append(subprocess.call([sys.executable, ROOT / "scripts/benchmark.py", folder, *files, *flags]))

@@ -10,7 +10,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 # Hidden size, MLP size, layers, heads and vocabulary.
 SHAPES = {
     "llama-1b": (2048, 8192, 16, 32, 128_256),
-    "llama-8b": (4096, 14_336, 32, 32, 128_256),
+    "llama-8b-lora": (4096, 14_336, 32, 32, 128_256),
     "tiny": (64, 128, 2, 2, 1024),
 }
 # Mean tokens of prompt and answer, as in the three data sets of docs/performance.md.
