@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from accelerate.utils import send_to_device
 
-from .data.collate import pad_groups
-from .data.groups import Group, Pack, distinct_tokens, filler_group, shared_length
+from .data.collate import filler_pack, pad_groups
+from .data.groups import Group, Pack, distinct_tokens, shared_length
 from .data.images import part_of
 from .distributed import Ranks
 
@@ -135,7 +135,7 @@ def _filler(like: Pack | None) -> Pack:
     """Repeats a verbatim pack, since its images run modules that plain tokens would skip."""
     if like is not None:
         return replace(like, groups=[replace(group, filler=True) for group in like.groups])
-    return Pack([filler_group()], pad_groups([filler_group()], pad_token_id=0))
+    return filler_pack()
 
 
 def _shared(pack: Pack | None, ranks: Ranks) -> Pack:

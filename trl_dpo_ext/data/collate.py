@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from trl.trainer.dpo_trainer import DataCollatorForPreference, DataCollatorForVisionPreference
 
-from .groups import FILLER_ROW, ROW, Group, Pack, group_from_row, hash_tokens
+from .groups import FILLER_ROW, ROW, Group, Pack, filler_group, group_from_row, hash_tokens
 from .images import has_one_image_a_line
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")
@@ -38,6 +38,11 @@ def pad_groups(groups: Sequence[Group], pad_token_id: int, multiple: int | None 
         attention[line, : len(tokens)] = 1
         completion[line, groups[g].scored[a]] = 1
     return dict(zip(TOKEN_KEYS, map(torch.from_numpy, (ids, attention, completion)), strict=True))
+
+
+def filler_pack() -> Pack:
+    groups = [filler_group()]
+    return Pack(groups, pad_groups(groups, pad_token_id=0))
 
 
 def pack_from_tensors(batch: Mapping[str, Any]) -> Pack:

@@ -7,8 +7,8 @@ from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import IterableDataset
 
 from ..distributed import Ranks
-from .collate import pad_groups
-from .groups import FILLER_ROW, ROW, Pack, filler_group
+from .collate import filler_pack
+from .groups import FILLER_ROW, ROW
 
 
 class _Filled(IterableDataset):
@@ -38,5 +38,5 @@ def mark_repeats(loader: Any) -> None:
 
 def as_many_on_every_rank(batches: list[dict[str, Any]], ranks: Ranks) -> list[dict[str, Any]]:
     """Where each rank reads files of its own, one runs out first, and would start the next epoch alone."""
-    fillers = [[filler_group()] for _ in range(max(ranks.gather(len(batches))) - len(batches))]
-    return batches + [Pack(groups, pad_groups(groups, pad_token_id=0)).as_batch() for groups in fillers]
+    missing = max(ranks.gather(len(batches))) - len(batches)
+    return batches + [filler_pack().as_batch() for _ in range(missing)]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from ..data.collate import model_inputs, pad_groups, padded_order
 from ..data.groups import Group, Pack
 from ..notices import notify
+from ..step import attributes
 from .attention import Layout, hold_through_backward, on_device, switched_to_tree
 from .families import backbone, is_listed, language_model
 from .head import TokenScores, Transform, score_tokens
@@ -143,14 +144,10 @@ class Scorer:
     @contextmanager
     def without_adapter_casts(self, model: torch.nn.Module) -> Iterator[None]:
         """PEFT copies each LoRA layer's input to fp32, only for autocast to copy it back to the same values."""
-        layers: list[Any] = [m for m in model.modules() if _is_plain_lora(m)] if self.autocast else []
-        for layer in layers:
-            layer.cast_input_dtype_enabled = False
-        try:
+        with ExitStack() as stack:
+            for layer in filter(_is_plain_lora, model.modules() if self.autocast else []):
+                stack.enter_context(attributes(layer, cast_input_dtype_enabled=False))
             yield
-        finally:
-            for layer in layers:
-                layer.cast_input_dtype_enabled = True
 
     def _forward(self, base: Any, inputs: _Inputs, details: bool, **kwargs: Any) -> dict[str, Tensor]:
         config, layout = base.config.get_text_config(), inputs.layout
