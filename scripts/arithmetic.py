@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from trl_dpo_ext.data.groups import group_from_row
-from trl_dpo_ext.logprobs.families import backbone, language_model
-from trl_dpo_ext.logprobs.tree import build_tree, find_targets
+from trl_dpo_ext.models.families import backbone, language_model
+from trl_dpo_ext.tree.build import build_tree, find_targets
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:

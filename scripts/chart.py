@@ -13,7 +13,7 @@ from benchmark import ROWS
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from trl_dpo_ext.report.plots import BLUE, GREY, ORANGE
+from trl_dpo_ext.metrics.plots import BLUE, GREY, ORANGE
 
 COLOURS = {"trl": "black", "trl-fp32": GREY, "trl-fast": ORANGE, "ours": BLUE}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from synthetic import LENGTHS, SHAPES, write_model, write_pairs
 
 ROOT = Path(__file__).parents[1]
-TESTS = ["tests/logprobs", "tests/test_losses.py", "tests/data/test_images.py"]
+TESTS = ["tests/tree", "tests/engine", "tests/models", "tests/test_losses.py", "tests/data/test_images.py"]
 
 
 def main() -> None:

@@ -21,17 +21,17 @@ import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_dpo_ext import DPOConfig, DPOTrainer, bradley_terry_metrics, load_preferences, write_report
-from trl_dpo_ext.assembly import pack_budget
 from trl_dpo_ext.data.groups import Group, Pack, distinct_tokens, group_from_row, ranked_pairs
 from trl_dpo_ext.data.prepare import Limits, prepare
-from trl_dpo_ext.distributed import Ranks
-from trl_dpo_ext.logprobs.scorer import Scorer
-from trl_dpo_ext.metrics import SCORE_COLUMNS
-from trl_dpo_ext.packing import regroup, size
-from trl_dpo_ext.records import Records
+from trl_dpo_ext.engine.packing import regroup, size
+from trl_dpo_ext.engine.scorer import Scorer
+from trl_dpo_ext.metrics.records import Records
+from trl_dpo_ext.metrics.table import SCORE_COLUMNS
+from trl_dpo_ext.parallel.ranks import Ranks
 from trl_dpo_ext.reference.models import SeparateModel
 from trl_dpo_ext.reference.scores import Reference
 from trl_dpo_ext.reference.store import ScoreStore
+from trl_dpo_ext.trainers.assembly import pack_budget
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = torch.device("cpu")

@@ -16,25 +16,25 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .bradley_terry import bradley_terry_metrics
     from .config import DPOConfig
     from .data.load import load_preferences
-    from .logprobs.pairs import PairLogps
-    from .report.page import write_report
+    from .engine.pairs import PairLogps
+    from .metrics.bradley_terry import bradley_terry_metrics
+    from .metrics.report import write_report
     from .sampling import SampleAnswersCallback
     from .scoring import score_pairs
-    from .trainer import DPOTrainer
+    from .trainers.dpo import DPOTrainer
 
 # Names load on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "DPOConfig": "config",
-    "DPOTrainer": "trainer",
-    "PairLogps": "logprobs.pairs",
+    "DPOTrainer": "trainers.dpo",
+    "PairLogps": "engine.pairs",
     "SampleAnswersCallback": "sampling",
-    "bradley_terry_metrics": "bradley_terry",
+    "bradley_terry_metrics": "metrics.bradley_terry",
     "load_preferences": "data.load",
     "score_pairs": "scoring",
-    "write_report": "report.page",
+    "write_report": "metrics.report",
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .logprobs.pairs import PairLogps
+from .engine.pairs import PairLogps
 
 # f'(policy / reference) as a function of the log-ratio and of alpha, from f-DPO (arXiv 2309.16240).
 DIVERGENCES: dict[str, Callable[[Tensor, float], Tensor]] = {

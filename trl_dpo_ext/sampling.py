@@ -8,10 +8,10 @@ import torch
 from datasets import Dataset
 from transformers import GenerationConfig, TrainerCallback
 
+from .compat.patch import attributes
 from .data.tokenize import encode, tokenizer_of
-from .distributed import is_partitioned
-from .logprobs.families import language_model
-from .step import attributes
+from .models.families import language_model
+from .parallel.shards import is_partitioned
 
 
 def sample_tokens(

@@ -14,24 +14,24 @@ from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.utils import create_model_from_path
 
-from .allocator import reusing_memory
-from .assembly import limits_of, pack_budget, use_tree, why_shape_matters
 from .data.check import DataCheck
 from .data.collate import REFERENCE_KEYS, PackCollator
 from .data.groups import Pack
 from .data.load import load_preferences
 from .data.prepare import first_row, prepare
 from .data.tokenize import tokenizer_of
-from .distributed import Ranks
-from .evaluation import RowLoader, read_plans
-from .logprobs.pairs import PairLogps
-from .logprobs.scorer import Scorer, evaluating
+from .engine.allocator import reusing_memory
+from .engine.packing import Plan
+from .engine.pairs import PairLogps
+from .engine.reading import RowLoader, read_plans
+from .engine.scorer import Scorer, evaluating
+from .metrics.records import Records, Scored
 from .notices import notify
-from .packing import Plan
-from .records import Records, Scored
+from .parallel.ranks import Ranks
 from .reference.models import EarlierAdapter, SeparateModel
 from .reference.scores import Reference, check_vocabulary, reference_logps
 from .reference.store import store_folder
+from .trainers.assembly import limits_of, pack_budget, use_tree, why_shape_matters
 
 
 def as_table(dataset: Any) -> Any:

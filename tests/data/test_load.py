@@ -11,7 +11,7 @@ from datasets import Dataset, DatasetDict
 from trl_dpo_ext import load_preferences
 from trl_dpo_ext.data.layouts import DataError
 from trl_dpo_ext.data.prepare import Limits, prepare
-from trl_dpo_ext.export import write_table
+from trl_dpo_ext.metrics.export import write_table
 
 ROWS = [
     {"prompt": 'Größe, "genau"; wie?\nSag es', "chosen": "007", "rejected": "2024-01-02"},

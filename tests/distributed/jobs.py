@@ -10,7 +10,7 @@ import transformers
 from ranks import zero
 
 from trl_dpo_ext import DPOConfig, DPOTrainer, SampleAnswersCallback
-from trl_dpo_ext.distributed import gathered_state_dict, is_partitioned, local_part
+from trl_dpo_ext.parallel.shards import gathered_state_dict, is_partitioned, local_part
 
 # With nine rows the last batch of each epoch is short, and one rank has nothing in it.
 STEPS = {"max_steps": 4, "learning_rate": 0.2, "per_device_eval_batch_size": 2}
@@ -110,8 +110,8 @@ def killed(options):
 
 def uneven(options):
     """Ranks differ in their number of packs, and only the first finds scores on its disk."""
-    from trl_dpo_ext import assembly
-    from trl_dpo_ext.packing import Budget
+    from trl_dpo_ext.engine.packing import Budget
+    from trl_dpo_ext.trainers import assembly
 
     assembly.pack_budget = lambda *_: Budget(60, 60, 45)
     trainer = build(**options)

@@ -14,7 +14,7 @@ import torch
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled on first use.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["ranks", "tiny", "peft", "trl_dpo_ext.trainer", "transformers.models.llama.modeling_llama"]
+    ["ranks", "tiny", "peft", "trl_dpo_ext.trainers.dpo", "transformers.models.llama.modeling_llama"]
 )
 
 

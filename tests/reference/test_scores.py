@@ -10,7 +10,7 @@ import tiny
 import torch
 from datasets import Dataset
 
-from trl_dpo_ext.logprobs.scorer import Scorer
+from trl_dpo_ext.engine.scorer import Scorer
 
 LN2 = pytest.approx(math.log(2), abs=2e-6)
 

@@ -24,7 +24,7 @@ from datasets.fingerprint import Hasher
 from tqdm.auto import tqdm
 
 from .. import __version__
-from ..export import needs_text_mark
+from ..metrics.export import needs_text_mark
 from ..notices import notify
 from .layouts import (
     ANSWER_NAMES,

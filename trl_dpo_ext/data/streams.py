@@ -6,7 +6,7 @@ from typing import Any
 from accelerate.data_loader import IterableDatasetShard
 from torch.utils.data import IterableDataset
 
-from ..distributed import Ranks
+from ..parallel.ranks import Ranks
 from .collate import filler_pack
 from .groups import FILLER_ROW, ROW
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import xxhash
 
-from ..distributed import whole
+from ..parallel.shards import whole
 
 # Settings that cannot change a log-probability. Anything else in a config counts.
 HARMLESS = frozenset(

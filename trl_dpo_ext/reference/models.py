@@ -9,9 +9,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from ..distributed import assign, copy_model, local_part, part_like, whole
-from ..logprobs.families import language_model
+from ..models.families import language_model
 from ..notices import notify
+from ..parallel.shards import assign, copy_model, local_part, part_like, whole
 from .fingerprint import as_bytes, digest, settings, structure, tensor_digests
 
 

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from ..data.collate import REFERENCE_KEYS
 from ..data.groups import ROW
-from ..packing import Plan
+from ..engine.packing import Plan
 from .scores import Reference
 
 

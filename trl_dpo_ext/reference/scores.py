@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from ..data.groups import Group, Pack, filler_group
-from ..distributed import Ranks
-from ..logprobs.attention import on_device
-from ..logprobs.families import language_model, vocabulary_size
-from ..logprobs.pairs import PairLogps
-from ..logprobs.scorer import Scorer, evaluating
-from ..records import rounding_noise
+from ..engine.pairs import PairLogps
+from ..engine.scorer import Scorer, evaluating
+from ..metrics.records import rounding_noise
+from ..models.families import language_model, vocabulary_size
+from ..parallel.ranks import Ranks
+from ..tree.attention import on_device
 from .fingerprint import UNREADABLE, digest, settings, tensor_digests
 from .models import EarlierAdapter, SeparateModel
 from .store import ScoreStore

@@ -1,0 +1,59 @@
+"""The command line. It imports nothing heavy until a command runs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+
+# What a user can cause and mend. Anything else is a fault of ours, and keeps its traceback.
+MISTAKES = (ValueError, OSError, FloatingPointError, NotImplementedError, ImportError, MemoryError)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="trl-dpo-ext", description="Direct Preference Optimization, built on TRL.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("train", add_help=False, help="train, with the flags and YAML configs of `trl dpo`")
+    check = commands.add_parser("check", help="check preference data; needs only a tokenizer")
+    score = commands.add_parser("score", help="score every pair, and write the table and a report")
+    for command in (check, score):
+        command.add_argument("--model_name_or_path", "--model", required=True, help="a Hub id or a folder")
+        command.add_argument("--dataset_name", "--data", required=True, help="a file, a folder or a Hub id")
+        command.add_argument("--dataset_config", help="the configuration of a Hub dataset")
+        command.add_argument("--split", default="train", help="of a folder or a Hub dataset (default: train)")
+        command.add_argument("--columns", nargs="+", metavar="OURS=YOURS", help="such as prompt=question chosen=best")
+        command.add_argument(
+            "--max_length", type=int, default=1024, help="tokens of prompt plus answer (default: 1024)"
+        )
+    check.add_argument("--eval_dataset_name", help="held-out data, to check too and to compare with")
+    check.add_argument("--eval_split", default="test", help="of --eval_dataset_name (default: test)")
+    score.add_argument("--ref_model", help="the model that training started from; for an adapter, its base by default")
+    score.add_argument("--beta", type=float, default=0.1, help="as in training (default: 0.1)")
+    score.add_argument(
+        "--output", default="scores.parquet", help="a .parquet, .jsonl or .csv file (default: %(default)s)"
+    )
+    score.add_argument("--report", help="the HTML report (default: beside the table)")
+    score.add_argument("--by", nargs="+", metavar="COLUMN", help="columns to break the report down by")
+    score.add_argument("--overwrite", action="store_true", help="replace existing output files")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = build_parser()
+    argv = list(sys.argv[1:] if argv is None else argv)
+    options = None if argv[:1] == ["train"] else parser.parse_args(argv)
+    from . import commands
+
+    try:
+        if options is None:
+            commands.train(argv[1:])
+        else:
+            getattr(commands, options.command)(options)
+    except MISTAKES as error:
+        if os.environ.get("TRL_DPO_EXT_DEBUG"):
+            raise
+        sys.exit(f"trl-dpo-ext: error: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(130)

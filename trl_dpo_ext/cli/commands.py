@@ -1,0 +1,192 @@
+"""What `train`, `check` and `score` do. Each imports only what it needs: `check` should not wait for a trainer."""
+
+import argparse
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..data.load import load_preferences
+from ..legacy import OLD_OPTIONS
+
+
+@dataclass
+class DataArguments:
+    columns: list[str] | None = field(
+        default=None, metadata={"help": "Your column names, such as prompt=question chosen=best."}
+    )
+    eval_dataset_name: str | None = field(
+        default=None, metadata={"help": "Held-out data, if it is not a split of --dataset_name."}
+    )
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The libraries make millions of lasting objects, which the collector would walk again and again, and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _mapping(pairs: list[str] | dict[str, str] | None) -> dict[str, str]:
+    if isinstance(pairs, dict):
+        return pairs
+    if malformed := [pair for pair in pairs or [] if "=" not in pair]:
+        raise ValueError(f"--columns takes OURS=YOURS, such as chosen=best, and got {malformed}.")
+    return dict(pair.split("=", 1) for pair in pairs or [])
+
+
+def _training_split(script: Any, mixture: Any, own: DataArguments, split: str, held_out: bool) -> Any:
+    from datasets import load_dataset
+    from trl import get_dataset
+
+    name = (held_out and own.eval_dataset_name) or script.dataset_name
+    if mixture.datasets and not (held_out and own.eval_dataset_name):
+        splits = get_dataset(mixture)
+        if split not in splits:
+            raise ValueError(f"The mixture has no {split!r} split. Set `test_split_size`, or --eval_strategy no.")
+        return splits[split]
+    if not name:
+        raise ValueError("Give the data as --dataset_name: a file, a folder or a Hub id.")
+    if held_out and not own.eval_dataset_name and Path(name).is_file():
+        raise ValueError("One file has no held-out split. Give --eval_dataset_name, or --eval_strategy no.")
+    if script.dataset_streaming:
+        if own.columns or Path(name).is_file():
+            raise ValueError("--dataset_streaming is for Hub datasets in a known layout. Leave it out.")
+        return load_dataset(name, script.dataset_config, split=split, streaming=True)
+    return load_preferences(name, _mapping(own.columns), split, script.dataset_config)
+
+
+def _relaunch(argv: list[str], unknown: list[str], typed: list[str]) -> None:
+    """Like `trl dpo`, hand unknown flags to torchrun, and use every GPU. Returns if this process is to train."""
+    import torch
+    from torch.distributed.run import get_args_parser
+
+    launched, devices = "LOCAL_RANK" in os.environ, torch.accelerator.device_count()
+    for flag in (word.removeprefix("--").partition("=")[0] for word in unknown if word.startswith("--")):
+        if flag in OLD_OPTIONS:
+            raise ValueError(f"--{flag} belongs to an older TRL: {OLD_OPTIONS[flag]}.")
+    launcher, strange = get_args_parser().parse_known_args([*unknown, "-m", "trl_dpo_ext"])
+    if strange or launcher.training_script != "trl_dpo_ext":
+        raise ValueError(
+            f"Unknown arguments: {' '.join(unknown)}. See `trl-dpo-ext train --help`; accelerate's own flags go before "
+            "`-m` in `accelerate launch -m trl_dpo_ext train`."
+        )
+    if not launched and (unknown or devices > 1):
+        left = list(typed)
+        own = [word for word in argv if not (left and word == left[0] and left.pop(0))]
+        torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={max(devices, 1)}", *unknown]
+        os.execv(sys.executable, [sys.executable, *torchrun, "-m", "trl_dpo_ext", "train", *own])
+
+
+def train(argv: list[str]) -> None:
+    with _importing():
+        import trl
+        import yaml
+
+        from ..config import DPOConfig
+        from ..trainers.dpo import DPOTrainer
+
+    class Parser(trl.TrlParser):
+        def error(self, message: str) -> NoReturn:  # Without the hundred lines of usage.
+            raise ValueError(message)
+
+    if argv[-1:] == ["--config"]:
+        raise ValueError("--config needs the path of a YAML file.")
+    kinds = trl.ScriptArguments, DPOConfig, trl.ModelConfig, trl.DatasetMixtureConfig, DataArguments
+    try:
+        script, args, model, mixture, own, in_config, typed = Parser(
+            kinds, prog="trl-dpo-ext train"
+        ).parse_args_and_config(argv, return_remaining_strings=True, separate_remaining_strings=True)
+    except yaml.YAMLError as error:
+        raise ValueError(f"The config is not valid YAML: {error}") from None
+    _relaunch(argv, in_config + typed, typed)
+    if not model.model_name_or_path:
+        raise ValueError("Give the model as --model_name_or_path: a Hub id or a folder.")
+    loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
+    args.model_init_kwargs = loading | (args.model_init_kwargs or {})
+    evaluates = args.eval_strategy != "no" or own.eval_dataset_name
+    with args.main_process_first():
+        train_set = _training_split(script, mixture, own, script.dataset_train_split, False)
+        eval_set = _training_split(script, mixture, own, script.dataset_test_split, True) if evaluates else None
+    trainer = DPOTrainer(
+        model.model_name_or_path,
+        args=args,
+        train_dataset=train_set,
+        eval_dataset=eval_set,
+        quantization_config=trl.get_quantization_config(model),
+        peft_config=trl.get_peft_config(model),
+    )
+    if script.ignore_bias_buffers:
+        flags = [name for name, buffer in trainer.model.named_buffers() if "bool" in str(buffer.dtype)]
+        trainer.model._ddp_params_and_buffers_to_ignore = flags
+    trainer.train(args.resume_from_checkpoint)
+    trainer.save_model()
+    trainer.save_state()
+    if evaluates and args.eval_strategy == "no":
+        trainer.evaluate()
+    trainer.accelerator.print(f"Saved the model to {args.output_dir}")
+    trainer.end()
+
+
+def check(options: argparse.Namespace) -> None:
+    with _importing():
+        from transformers import AutoTokenizer
+
+        from ..data.check import marked_example
+        from ..data.groups import group_from_row
+        from ..data.prepare import Limits, prepare
+
+    columns, limits = _mapping(options.columns), Limits(options.max_length)
+    rows = load_preferences(options.dataset_name, columns, options.split, options.dataset_config)
+    tokenizer = AutoTokenizer.from_pretrained(options.model_name_or_path)
+    dataset, found = prepare(rows, tokenizer, limits, "train")
+    assert found is not None
+    print(found.text(row_numbers=50))
+    if options.eval_dataset_name:
+        _, held_out = prepare(
+            load_preferences(options.eval_dataset_name, columns, options.eval_split, options.dataset_config),
+            tokenizer,
+            limits,
+            "eval",
+        )
+        assert held_out is not None
+        print(held_out.text(found, row_numbers=50))
+    example = group_from_row(dataset[0], options.max_length)
+    print(f"\nRows count from 0. Row {example.row}, with scored tokens in [[ ]]:\n{marked_example(example, tokenizer)}")
+
+
+def score(options: argparse.Namespace) -> None:
+    from ..metrics.export import FORMATS, write_table
+
+    output = Path(options.output)
+    report = Path(options.report or output.with_suffix(".html"))
+    if output.suffix not in FORMATS or report == output:
+        raise ValueError(f"--output must end in one of {', '.join(FORMATS)}, and differ from --report.")
+    for path in (path for path in (output, report) if path.exists() and not options.overwrite):
+        raise FileExistsError(f"{path} exists. Choose another name, or add --overwrite.")
+    dataset = load_preferences(options.dataset_name, _mapping(options.columns), options.split, options.dataset_config)
+
+    with _importing():
+        from ..metrics.report import write_report
+        from ..metrics.table import SCORE_COLUMNS, table_metrics
+        from ..scoring import score_pairs
+
+    if missing := set(options.by or []) - {*dataset.column_names, *SCORE_COLUMNS}:
+        raise ValueError(f"--by names {sorted(missing)}, and the data has the columns {dataset.column_names}.")
+    model = options.model_name_or_path
+    table = score_pairs(model, options.ref_model, dataset, options.beta, max_length=options.max_length)
+    write_table(table, output)
+    write_report(table, report, model if Path(model, "trainer_state.json").exists() else None, options.by)
+    found = table_metrics({name: table.data.column(name).to_numpy() for name in SCORE_COLUMNS})
+    print(
+        f"{len(table):,} pairs, accuracy {found['accuracy']:.3f} (95% interval {found['accuracy_low']:.3f} to "
+        f"{found['accuracy_high']:.3f}). Wrote {output} and {report}"
+    )

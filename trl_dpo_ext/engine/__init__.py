@@ -1,0 +1,1 @@
+"""Turns groups of tokens into log-probabilities, within the memory that is free."""

@@ -1,0 +1,184 @@
+"""Regroups the rows of an optimizer step into packs, and spreads them over the ranks."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from accelerate.utils import send_to_device
+
+from ..data.collate import filler_pack, pad_groups
+from ..data.groups import Group, Pack, distinct_tokens, shared_length
+from ..data.images import part_of
+from ..parallel.ranks import Ranks
+
+# A pack may end only where the prefix that the next one has to repeat is at most this share of its tokens.
+MAX_REPEATED = 0.04
+# What a pass costs before its first token, as a share of the pack size at which the device is busy.
+PASS_COST = 0.1
+# Around this length, attention costs as much as the rest of a layer in models of a few billion parameters.
+ATTENTION_PARITY = 32_768
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Pack sizes, in tokens."""
+
+    target: int  # Larger packs are no faster.
+    limit: int  # Larger packs may not fit. A single group is never split, so it can exceed this.
+    without_recompute: int = 0
+    tree: bool = True
+    multiple: int = 1  # Of a padded pack's width.
+    sharded: bool = False  # Then each call of a module is a call among all ranks.
+
+    def capped(self, tokens: int | None) -> "Budget":
+        return self if tokens is None else replace(self, target=min(self.target, tokens), limit=min(self.limit, tokens))
+
+
+class Plan(NamedTuple):
+    packs: list[Pack]  # This rank's. Every rank has as many.
+    rows: int  # Over all ranks, like `tokens`.
+    tokens: int
+
+
+def cost(group: Group) -> float:
+    return group.distinct * (1 + group.longest / ATTENTION_PARITY)
+
+
+def size(groups: Sequence[Group], tree: bool) -> int:
+    """The memory that a pack takes, in tokens."""
+    sequences = [tokens for group in groups for tokens in group.sequences]
+    if not tree:
+        return len(sequences) * max(map(len, sequences))
+    return distinct_tokens(sequences) + _gathered(groups)
+
+
+def _gathered(groups: Sequence[Group]) -> int:
+    """Each answer holds a copy of its prompt's keys and values, a small part of a token's activations."""
+    return sum(len(tokens) for group in groups for tokens in group.sequences) // 10
+
+
+def spread(groups: Sequence[Group], ranks: int) -> list[list[Group]]:
+    """Costliest first, each to the rank with the least work so far."""
+    shares: list[list[Group]] = [[] for _ in range(ranks)]
+    loads = [(0.0, rank) for rank in range(ranks)]
+    for group in sorted(groups, key=cost, reverse=True):
+        load, rank = loads[0]
+        shares[rank].append(group)
+        heapq.heapreplace(loads, (load + cost(group), rank))
+    return shares
+
+
+def cut_trees(groups: Sequence[Group], budget: Budget) -> list[list[Group]]:
+    """Sorted by their tokens, groups with a common opening are neighbours, and stay together."""
+    packs: list[list[Group]] = []
+    tokens = 0
+    for group in sorted(groups, key=lambda group: group.sequences[0].tobytes()):
+        whole = group.distinct + _gathered([group])
+        shared = shared_length(packs[-1][-1].sequences[0], group.sequences[0]) if packs else 0
+        grown = tokens + whole - shared
+        if not packs or grown > budget.limit or (grown > budget.target and shared <= MAX_REPEATED * tokens):
+            packs.append([])
+            grown = whole
+        packs[-1].append(group)
+        tokens = grown
+    return packs
+
+
+def cut_rectangles(groups: Sequence[Group], budget: Budget) -> list[list[Group]]:
+    """Sorted by length, and cut wherever the padding saved outweighs the cost of one more pass."""
+    ordered = sorted(groups, key=lambda group: group.longest)
+    lines = np.cumsum([0, *(len(group.sequences) for group in ordered)])
+    least, starts = np.zeros(len(lines)), [0]  # For each first so many groups: their cost, and their last pack's start.
+    for end, widest in enumerate(ordered, 1):
+        tokens = (lines[end] - lines[:end]) * widest.longest
+        costs = least[:end] + tokens + PASS_COST * budget.target
+        costs[:-1][tokens[:-1] > budget.limit] = np.inf
+        least[end] = costs.min()
+        starts.append(int(costs.argmin()))
+    packs, end = [], len(ordered)
+    while end:
+        packs.append(ordered[starts[end] : end])
+        end = starts[end]
+    return packs
+
+
+def _separated(batch: Pack, budget: Budget) -> list[Pack]:
+    """Images are too large to send, so a batch with them is sorted by length on its own rank."""
+    # Some models call a module once for each image, so sharded ranks must have as many images.
+    if budget.sharded or not batch.separable:
+        return [batch]
+    counted = [group for group in batch.groups if not group.filler] or batch.groups[:1]
+    return [part_of(batch, groups, budget.multiple) for groups in cut_rectangles(counted, budget)]
+
+
+def _split_up_to(packs: list[list[Group]], count: int) -> list[list[Group]]:
+    """Ranks must make the same number of passes, and smaller packs are better than idle ones."""
+    packs = sorted(packs, key=lambda pack: sum(map(cost, pack)), reverse=True)
+    divisible = next((pack for pack in packs if len(pack) > 1), None)
+    if len(packs) >= count or divisible is None:
+        return packs
+    packs.remove(divisible)
+    middle = len(divisible) // 2
+    return _split_up_to([*packs, divisible[:middle], divisible[middle:]], count)
+
+
+def regroup(groups: Sequence[Group], ranks: int, budget: Budget) -> list[list[list[Group]]]:
+    """For each rank, its packs."""
+    cut = cut_trees if budget.tree else cut_rectangles
+    plans = [cut(share, budget) for share in spread(groups, ranks)]
+    return [_split_up_to(plan, max(map(len, plans))) for plan in plans]
+
+
+def _filler(like: Pack | None) -> Pack:
+    """Repeats a verbatim pack, since its images run modules that plain tokens would skip."""
+    if like is not None:
+        return replace(like, groups=[replace(group, filler=True) for group in like.groups])
+    return filler_pack()
+
+
+def _shared(pack: Pack | None, ranks: Ranks) -> Pack:
+    """The pack of the first rank that has one. It goes by the host, or every rank would open the sender's GPU."""
+    sender = ranks.gather(pack is not None).index(True)
+    own = replace(pack, tensors=send_to_device(pack.tensors, "cpu")) if pack and ranks.index == sender else None
+    return next(filter(None, ranks.gather(own)))
+
+
+def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bool) -> Plan:
+    """Packs for the micro-batches of all ranks, which must call this together."""
+    if not keep_batches:
+        batches = [part for batch in batches for part in _separated(batch, budget)]
+    gathered = ranks.gather([(batch.groups, batch.verbatim) for batch in batches])
+    everyone = [[groups for groups, _ in own] for own in gathered]
+    counted = [group for own in everyone for groups in own for group in groups if not group.filler]
+    if not counted:
+        return Plan([], 0, 0)
+    verbatim = any(flag for own in gathered for _, flag in own)
+    example = next((batch for batch in reversed(batches) if batch.verbatim), None)
+    if verbatim and not all(any(flag for _, flag in own) for own in gathered):
+        example = _shared(example, ranks)
+    if keep_batches or verbatim:
+        kept = [batch for batch in batches if batch.rows]  # `_filler` knows what an idle rank has to run.
+        packs = [b if b.verbatim or b.rows == len(b.groups) else _counted_only(b) for b in kept]
+        everyone = [[groups for groups in own if not all(group.filler for group in groups)] for own in everyone]
+    else:
+        if not budget.tree:  # The memory of other architectures is unknown, but TRL's own micro-batch must fit.
+            largest = max(size(groups, tree=False) for own in everyone for groups in own)
+            budget = replace(budget, limit=min(budget.limit, largest))
+        everyone = regroup(counted, ranks.size, budget)
+        packs = [Pack(groups) for groups in everyone[ranks.index]]
+    packs += [_filler(example) for _ in range(max(map(len, everyone)) - len(packs))]
+    mean_chosen_length = sum(group.mean_chosen_length for group in counted) / len(counted)
+    for slot, pack in enumerate(packs):
+        pack.mean_chosen_length = mean_chosen_length
+        # Recomputation gathers sharded weights again, so it is all ranks or none.
+        sizes = [size(own[slot], budget.tree) for own in everyone if slot < len(own)]
+        pack.recompute = max(sizes) > budget.without_recompute
+    return Plan(packs, len(counted), sum(len(tokens) for group in counted for tokens in group.sequences))
+
+
+def _counted_only(batch: Pack) -> Pack:
+    """A micro-batch without the rows that only pad it, which would otherwise take part in sorting and routing."""
+    groups = [group for group in batch.groups if not group.filler]
+    return Pack(groups, pad_groups(groups, pad_token_id=0))

@@ -1,1 +1,0 @@
-"""From a pack of token groups to log-probabilities."""

@@ -1,0 +1,1 @@
+"""Bradley-Terry figures, the score table and the report."""

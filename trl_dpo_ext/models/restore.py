@@ -1,0 +1,50 @@
+"""Undoes what TRL, transformers and accelerate attach to a model, so that it copies and pickles as before."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .families import language_model
+
+_ADDED_BY_ACCELERATE = ("forward", "_original_forward", "_is_accelerate_prepared")
+_ADDED_BY_CHECKPOINTING = ("gradient_checkpointing", "_gradient_checkpointing_func")
+
+
+def remove_fused_head(model: Any) -> None:
+    """TRL's head is a closure over the model, so a deep copy would run the original's weights."""
+    base = language_model(model)
+    own = inspect.getclosurevars(base.forward.__func__).nonlocals["original_forward"]
+    if getattr(own, "__func__", None) is type(base).forward:
+        del base.forward
+    else:
+        base.forward = own
+
+
+@contextmanager
+def left_as_found(model: Any) -> Iterator[None]:
+    """Holds after an interruption too."""
+    base = language_model(model)
+    embeddings, config = base.get_input_embeddings(), base.config
+    hooks = set(embeddings._forward_hooks)
+    grad_hooks = list(vars(base).get("_require_grads_hooks", []))
+    watched = [(model, name) for name in _ADDED_BY_ACCELERATE]
+    watched += [(module, name) for module in model.modules() for name in _ADDED_BY_CHECKPOINTING]
+    watched += [
+        (base, "_require_grads_hooks"),
+        (base, "_require_grads_hook"),
+        (config, "_attn_implementation_internal"),
+    ]
+    before = [(owner, name, {name: vars(owner)[name]} if name in vars(owner) else {}) for owner, name in watched]
+    try:
+        yield
+    finally:
+        for handle in vars(base).get("_require_grads_hooks", []):
+            if handle not in grad_hooks:
+                handle.remove()
+        for key, hook in list(embeddings._forward_hooks.items()):
+            if key not in hooks and "neftune" in getattr(hook, "__name__", ""):
+                del embeddings._forward_hooks[key]
+        for owner, name, value in before:
+            vars(owner).pop(name, None)
+            vars(owner).update(value)

@@ -1,0 +1,1 @@
+"""The trainer, and what connects it to TRL."""

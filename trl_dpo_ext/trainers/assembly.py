@@ -1,0 +1,152 @@
+"""Chooses the layout, the pack sizes and the reference for a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from trl.models import prepare_fsdp
+from trl.trainer.utils import create_model_from_path
+
+from ..compat.patch import attributes
+from ..config import option
+from ..data.prepare import Limits
+from ..engine.memory import choose_budget, free_bytes, pending_bytes
+from ..engine.packing import Budget
+from ..engine.scorer import HALF_DTYPES, Scorer
+from ..models import families
+from ..models.dropout import dropout_rates
+from ..models.families import language_model
+from ..notices import notify
+from ..parallel.ranks import Ranks
+from ..parallel.shards import gather_by_layer, inference_engine
+from ..reference.models import EarlierAdapter, SeparateModel
+from ..reference.scores import check_vocabulary
+
+
+def limits_of(models: list[Any], max_length: int | None, keep_end: bool = False) -> Limits:
+    positions = min(filter(None, map(families.position_limit, models)), default=None)
+    return Limits(max_length, keep_end, positions, min(map(families.vocabulary_size, models)))
+
+
+def why_shape_matters(models: list[Any], max_length: int | None) -> str | None:
+    """Why a sequence's score depends on the rest of its micro-batch, which must then stay as TRL builds it."""
+    if any(families.rope_depends_on_batch(language_model(m).config.get_text_config(), max_length) for m in models):
+        return "its rotary embedding changes with the longest sequence in a batch at this `max_length`"
+    return None
+
+
+def why_padded_in_training(model: Any, args: Any, vision: bool) -> str | None:
+    if not option(args, "prefix_tree"):
+        return "`prefix_tree` is False"
+    if vision:
+        return "the data has images"
+    if args.neftune_noise_alpha is not None:
+        return "NEFTune draws its noise for each padded sequence"
+    if not args.disable_dropout and dropout_rates(model):
+        return "dropout is on, and each sequence must draw its own"
+    if getattr(language_model(model).config, "router_jitter_noise", 0):
+        return "the router adds noise, and each sequence must draw its own"
+    return None
+
+
+def use_tree(models: list[Any], max_length: int | None, reason: str | None = None) -> bool:
+    reasons = [reason, *map(families.why_no_tree, models), why_shape_matters(models, max_length)]
+    if reason := next(filter(None, reasons), None):
+        notify(f"using the padded layout, because {reason}.")
+    return not reason
+
+
+def pack_budget(
+    model: Any, scorer: Scorer, ranks: Ranks, training: bool = False, recompute: bool | None = True, stage: int = 0
+) -> Budget:
+    """The same on every rank. `stage` is the ZeRO stage, or 3 under FSDP."""
+    config = language_model(model).config.get_text_config()
+    room = free_bytes(scorer.device)
+    if training:
+        room -= pending_bytes(model, scorer.autocast is not None, ranks.size if stage >= 2 else 1)
+    if recompute is None and (not scorer.tree or families.keeps_attention_scores(config)):
+        recompute = True  # Their activations are beyond the estimate.
+    itemsize = scorer.coarsest_dtype(model).itemsize if scorer.autocast else language_model(model).dtype.itemsize
+    options: dict[str, Any] = {"tree": scorer.tree, "recompute": recompute, "fewest": stage >= 2}
+    budget = choose_budget(config, min(ranks.gather(room)), scorer.device, itemsize, **options)
+    return replace(budget, multiple=scorer.pad_to_multiple_of or 1, sharded=stage > 0)
+
+
+def starts_at_random(peft_config: Any) -> bool:
+    """Whether a new adapter changes the model before any training. The model as handed over is then the base alone."""
+    inits = getattr(peft_config, "init_lora_weights", True), getattr(peft_config, "init_weights", True)
+    return peft_config is not None and (
+        peft_config.is_prompt_learning or peft_config.is_adaption_prompt or False in inits
+    )
+
+
+def unfreeze_if_frozen(model: Any) -> None:
+    """Merging an adapter, or loading one, leaves every weight frozen, and training would then change nothing."""
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        return
+    notify(f"every weight was frozen, so the {'adapter' if is_peft_model(model) else 'whole model'} is made trainable.")
+    if not is_peft_model(model):
+        model.requires_grad_(True)
+    elif model.active_peft_config.is_prompt_learning:
+        model.prompt_encoder.requires_grad_(True)
+    else:
+        model.set_adapter(model.active_adapter)
+
+
+def reference_source(
+    model: Any, ref_model: Any, args: Any, tokenizer: Any, base_only: bool
+) -> SeparateModel | EarlierAdapter:
+    trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    if isinstance(ref_model, torch.nn.Module) and not trained.isdisjoint(map(id, ref_model.parameters())):
+        raise ValueError(
+            "`ref_model` shares weights with `model`, so it would train too. Leave it out, or pass a copy."
+        )
+    if args.sync_ref_model and is_peft_model(model):
+        raise NotImplementedError(
+            "`sync_ref_model` needs full fine-tuning, as in TRL. Turn it off, or drop the adapter."
+        )
+    if ref_model is None:
+        return EarlierAdapter(model, base_only) if is_peft_model(model) else SeparateModel.copy_of(model)
+    by_name = isinstance(ref_model, str)
+    if by_name:
+        options = {"dtype": model.dtype, **(args.model_init_kwargs or {}), "device_map": None}
+        ref_model = create_model_from_path(ref_model, **options)
+    check_vocabulary(model, ref_model, tokenizer)
+    return SeparateModel(ref_model, owned=by_name)
+
+
+def place_reference(source: SeparateModel, accelerator: Any, args: Any) -> None:
+    plugin, sharding = accelerator.state.deepspeed_plugin, option(args, "ref_sharding")
+    if plugin is not None and sharding != "none":
+        gather_by_layer(source.module)
+        source.wrapped = inference_engine(source.module, plugin, offload=sharding == "offload")
+    elif plugin is not None:
+        if plugin.zero_stage == 3:
+            raise ValueError("Under ZeRO-3 every model is sharded. Set `ref_sharding` to 'zero3' or 'offload'.")
+        # Like the engine, cast weights only: rotary frequencies in half precision would shift every position.
+        for parameter in source.module.to(accelerator.device).parameters():
+            parameter.data = parameter.data.to(HALF_DTYPES.get(accelerator.mixed_precision, parameter.dtype))
+    elif accelerator.distributed_type == "FSDP":
+        source.wrapped, source.owned = prepare_fsdp(source.module, accelerator), False
+    elif not (getattr(source.module, "hf_device_map", None) or getattr(source.module, "is_quantized", False)):
+        source.module.to(accelerator.device)
+
+
+@contextmanager
+def before_the_engine(model: Any, accelerator: Any, scorer: Scorer) -> Iterator[None]:
+    """Lets a policy run before DeepSpeed's training engine exists, and leaves nothing in that engine's way."""
+    plugin = accelerator.state.deepspeed_plugin
+    if plugin.zero_stage < 3:
+        model.to(accelerator.device)
+        with attributes(scorer, autocast=HALF_DTYPES.get(accelerator.mixed_precision)):
+            yield
+        return
+    engine = inference_engine(model, plugin)
+    try:
+        yield
+    finally:
+        engine.empty_partition_cache()
+        engine.destroy()

@@ -1,0 +1,112 @@
+"""Prepares datasets, and builds the loaders."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import trl
+from datasets import Dataset, IterableDataset
+
+from ..compat.patch import attributes
+from ..data.check import DataCheck
+from ..data.collate import OWN_COLUMNS, PackCollator
+from ..data.groups import ROW
+from ..data.prepare import first_row, prepare
+from ..data.streams import as_many_on_every_rank, mark_repeats
+from ..engine.packing import Plan
+from ..engine.reading import RowLoader, read_plans
+from ..notices import notify
+from ..scoring import note_unscored
+
+
+class DataHooks(trl.DPOTrainer):
+    train_dataset: Any
+    _train_check: DataCheck | None = None
+    _flops_per_token: int | None = None
+    _ended_epoch: Any = None  # Trainer goes on asking a finished stream for batches, up to `max_steps` times.
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        with trl.trainer.utils.global_then_local_main_first():
+            dataset, check = prepare(dataset, processing_class, self._limits, dataset_name, args.dataset_num_proc)
+        if dataset_name == "score":
+            note_unscored(check)
+        elif check is not None:
+            self.accelerator.print(check.text(None if dataset_name == "train" else self._train_check))
+        if dataset_name == "train":
+            self._train_check = check
+        return dataset
+
+    def _prepared(self, dataset: Any, name: str) -> Any:
+        row = first_row(dataset, name)
+        if {"ref_chosen_logps", "ref_rejected_logps"} <= row.keys():
+            if self.args.sync_ref_model:
+                raise ValueError("`sync_ref_model` would make the `ref_*_logps` columns stale. Remove them.")
+            if name == "train":
+                self._at_start = False
+            notify(f"the {name} dataset's own `ref_*_logps` columns are used as its reference scores.")
+        if not self._is_vision_dataset:
+            return self._prepare_dataset(dataset, self.processing_class, self.args, name)
+        numbered = ROW in row or not isinstance(dataset, Dataset)
+        return dataset if numbered else dataset.add_column(ROW, np.arange(len(dataset)))
+
+    def _map_datasets(self, function: Any) -> None:
+        if self.train_dataset is not None:
+            self.train_dataset = function(self.train_dataset, "train")
+        mapped = {
+            name: function(dataset, f"eval {name}".removesuffix(" eval")) for name, dataset in named(self.eval_dataset)
+        }
+        self.eval_dataset: Any = mapped if isinstance(self.eval_dataset, dict) else mapped.get("eval")
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        ranked = [] if self._is_vision_dataset else ["completions_ids", "scores"]
+        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *OWN_COLUMNS, *ranked]))
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Any = None,
+        is_training: bool = False,
+        **_: Any,
+    ) -> Any:
+        if not is_training:
+            return self._row_loader(dataset)
+        with attributes(self, data_collator=PackCollator(self.data_collator)):
+            loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training)
+        mark_repeats(loader)
+        return loader
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if isinstance(self.train_dataset, IterableDataset) and epoch_iterator is not self._ended_epoch:
+            batches = as_many_on_every_rank(batches, self._ranks)
+            self._ended_epoch = None if batches else epoch_iterator
+        return batches, count
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """Trainer would count the model's weights again for every micro-batch."""
+        if self._flops_per_token is None:
+            self._flops_per_token = super().floating_point_ops({"input_ids": torch.zeros(1)})
+        return self._flops_per_token * inputs["input_ids"].numel()
+
+    def _row_loader(self, dataset: Any) -> RowLoader:
+        collate = PackCollator(self.data_collator)
+        if isinstance(dataset, Dataset):
+            dataset = self._remove_unused_columns(dataset)
+        else:
+            collate = self._get_collator_with_removed_columns(collate)
+        options = {"batch_size": self.args.eval_batch_size, "num_workers": self.args.dataloader_num_workers}
+        return RowLoader(dataset, self._ranks, collate_fn=collate, **options)
+
+    def _plans(self, source: Any) -> Iterator[Plan]:
+        loader = source if isinstance(source, torch.utils.data.DataLoader) else self._row_loader(source)
+        return read_plans(loader, self._ranks, self._pack_budget(), self._whole_batches)
+
+
+def named(datasets: Any) -> list[tuple[str, Any]]:
+    if isinstance(datasets, dict):
+        return list(datasets.items())
+    return [] if datasets is None else [("eval", datasets)]

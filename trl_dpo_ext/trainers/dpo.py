@@ -1,0 +1,306 @@
+"""`DPOTrainer`: its set-up and one training step. The rest of it is in the modules beside this one."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import trl
+from datasets import Dataset
+from torch import Tensor
+from transformers import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from .. import losses
+from ..compat.patch import attributes
+from ..config import DPOConfig, note_idle_options, option, recompute_setting, validate
+from ..data.collate import pack_of
+from ..data.groups import Pack
+from ..data.prepare import first_row
+from ..engine.allocator import reusing_memory
+from ..engine.memory import without_recomputation
+from ..engine.packing import Budget, plan
+from ..engine.pairs import PairLogps
+from ..engine.reading import as_micro_batch
+from ..engine.scorer import Scorer, autocast_dtype
+from ..legacy import overrides, refuse_old_hooks, refuse_old_options
+from ..metrics.advice import Advisor
+from ..metrics.records import Records, Scored, logged_metrics
+from ..models.dropout import dropout_rates, zeroed
+from ..models.restore import left_as_found, remove_fused_head
+from ..parallel.ranks import Ranks, check_launch
+from ..reference.models import SeparateModel
+from ..reference.scores import Reference, reference_logps
+from ..reference.store import store_folder
+from . import assembly
+from .checkpoints import CheckpointHooks
+from .data import DataHooks, named
+from .evaluation import EvaluationHooks
+from .reference import ReferenceHooks, SyncReference
+from .step import Step, mark_padding_rows, not_finite
+
+
+class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
+    """`trl.DPOTrainer` on a prefix tree, with the same constructor. `train_dataset` is needed only to train.
+
+    Override `dpo_loss` for a loss of your own, and `concatenated_forward` for log-probabilities of your own.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: trl.DPOConfig | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        compute_metrics: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        **unknown: Any,
+    ) -> None:
+        refuse_old_options(unknown)
+        if unknown:
+            raise TypeError(f"DPOTrainer has no argument {sorted(unknown)}. Settings go in `args=DPOConfig(...)`.")
+        refuse_old_hooks(self, DPOTrainer)
+        if args is None:
+            args = DPOConfig(f"{Path(model if isinstance(model, str) else model.name_or_path).name}-DPO")
+        validate(args, own_loss=self._overrides("dpo_loss", "compute_loss"))
+        given = [] if train_dataset is None else [("train", train_dataset)]
+        samples = [first_row(dataset, name) for name, dataset in given + named(eval_dataset)]
+        # TRL looks at one row, to tell text from images.
+        sample = train_dataset if given else Dataset.from_list([dict.fromkeys(samples[0] if samples else ["prompt"])])
+        use_cache = getattr(getattr(model, "config", None), "use_cache", None)
+
+        # TRL sets up the model, tokenizer and collator. The data and the reference are hidden from it: any non-None
+        # `ref_model` keeps it from loading one, and our `ref_model` property stays None until ours exists.
+        with (
+            attributes(args, precompute_ref_log_probs=False, sync_ref_model=False, padding_free=False),
+            attributes(self, _prepare_dataset=lambda dataset, *_: dataset),
+        ):
+            padding = args.pad_to_multiple_of
+            super().__init__(
+                model, torch.nn.Identity(), args, data_collator, sample, eval_dataset, processing_class,
+                compute_metrics, callbacks, optimizers, quantization_config, peft_config,
+            )  # fmt: skip
+        remove_fused_head(self.model)
+        if use_cache:
+            self.model.config.use_cache = use_cache
+        check_launch(self.accelerator, args)
+        self.precompute_ref_logps = args.precompute_ref_log_probs
+        self._ranks = Ranks(args.process_index, args.world_size, self.accelerator.is_local_main_process)
+        self._records, self._step = Records(), Step()
+        self._budget: Budget | None = None
+        self._advisor, self._runnable = Advisor(), False
+        if given:
+            assembly.unfreeze_if_frozen(self.model)
+        # TRL's "auto" spares cuDNN new shapes. Anywhere else it would only add tokens.
+        multiple = None if padding == "auto" and args.device.type != "cuda" else args.pad_to_multiple_of
+        self._set_up_models(ref_model, assembly.starts_at_random(peft_config), multiple)
+        with attributes(args, pad_to_multiple_of=padding):
+            note_idle_options(args, self._scorer.tree)
+        self.train_dataset = self._prepared(train_dataset, "train") if given else None
+        self._map_datasets(lambda dataset, name: dataset if name == "train" else self._prepared(dataset, name))
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled) or isinstance(self._reference.source, SeparateModel):
+            self._settle_reference()
+
+    # The two hooks
+
+    def concatenated_forward(self, model: Any, batch: dict[str, Any]) -> PairLogps:
+        """Summed log-probabilities and lengths of the chosen and rejected answers of a batch.
+
+        `batch` comes from one of the trainer's data loaders, or from TRL's collator.
+        """
+        return self._scorer(model, pack_of(batch, reread=self._batch_hooks))
+
+    def dpo_loss(self, policy: PairLogps, reference: PairLogps) -> Tensor:
+        """One loss for each pair. It must depend on that pair alone, since pairs are regrouped freely."""
+        settings = self.label_smoothing, self.f_divergence_type, self.f_alpha_divergence_coef, self.args.discopop_tau
+        comparison = losses.Comparison(policy, reference, self.beta, *settings)
+        return losses.mixed_loss(comparison, self.loss_types, self.loss_weights, self.use_weighting)
+
+    # A training step
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        """Collects a step's micro-batches. At the last one, runs them all as packs and returns the step's loss."""
+        if self._step.started:
+            self._step = Step()
+        self._step.batches.append(as_micro_batch(inputs))
+        total = torch.zeros((), device=self.args.device)
+        if not self.accelerator.sync_gradients:
+            return total
+        self._step.started = True
+        mark_padding_rows(self._step.batches[-1], self.accelerator)
+        self._budget = self._budget or self._pack_budget(training=True)
+        coupled = self.aux_loss_enabled or losses.couples_pairs(self.loss_types, self.use_weighting)
+        step = plan(self._step.batches, self._ranks, self._budget, keep_batches=self._whole_batches or coupled)
+        self._total_train_tokens += step.tokens
+        self._reference.fill(step.packs, self.model)
+        for pack in step.packs:
+            # Trainer divides a micro-batch's mean loss by this. Ranks average their gradients.
+            divisor = step.rows / (pack.rows * self._ranks.size) if pack.rows else math.inf
+            with self._accumulating(model, pack, pack is step.packs[-1], divisor):
+                total += super().training_step(model, pack.as_batch())
+        return total
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The mean loss over the rows of one pack."""
+        pack = pack_of(inputs, reread=self._batch_hooks)
+        if self._batch_hooks or any(group.reference is None for group in pack.groups):
+            self._reference.fill([pack], self.model)
+        with _explaining_cut_images(self.args.max_length):
+            policy = self._forward(model, {**inputs, "pack": pack})
+        reference = reference_logps(pack, policy)
+        pair_losses = self._pair_losses(policy, reference)
+        self._records.add(pack, policy, reference)
+        if self._step.batches and self.model.training:
+            self._check_start(pack, policy, reference)
+            self._step.losses.append((pack, pair_losses.detach()))
+            if self.accelerator.sync_gradients:  # DeepSpeed updates inside the last backward pass.
+                self._step.require_finite_losses(self.state.global_step + 1, self._ranks)
+        loss = losses.mean_over_rows(pair_losses, policy)
+        return (loss, self._outputs(inputs)) if return_outputs else loss
+
+    def _forward(self, model: Any, batch: dict[str, Any]) -> PairLogps:
+        result = self.concatenated_forward(model, batch)
+        if not (isinstance(result, PairLogps) and result.details):
+            raise TypeError("`concatenated_forward` must return the result of `super()`, with the fields you changed.")
+        return result
+
+    def _pair_losses(self, policy: PairLogps, reference: PairLogps) -> Tensor:
+        pair_losses = self.dpo_loss(policy, reference)
+        if not isinstance(pair_losses, Tensor) or pair_losses.shape != policy.chosen_logps.shape:
+            raise ValueError("`dpo_loss` must return one tensor with a loss for each pair. The trainer takes the mean.")
+        if self.aux_loss_enabled:
+            return pair_losses + self.router_aux_loss_coef * losses.router_balance(policy)
+        return pair_losses
+
+    @contextmanager
+    def _accumulating(self, model: Any, pack: Pack, last: bool, divisor: float) -> Iterator[None]:
+        state = self.accelerator.gradient_state
+        state._set_sync_gradients(last)
+        # Without a sync, FSDP would hold whole gradients.
+        syncs = last or self.is_deepspeed_enabled or self.is_fsdp_enabled or state.plugin_kwargs.get("sync_each_batch")
+        keeps_activations = recompute_setting(self.args) is None and not pack.recompute
+        with (
+            nullcontext() if syncs else self.accelerator.no_sync(model),
+            without_recomputation(self.model) if keeps_activations else nullcontext(),
+            zeroed(self._dropout),
+            # A subclass may call parts of the model outside autocast.
+            nullcontext() if self._batch_hooks else self._scorer.without_adapter_casts(self.model),
+            attributes(self, current_gradient_accumulation_steps=divisor),
+        ):
+            yield
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        grad_norm = super()._get_grad_norm(model, grad_norm)
+        # fp16 overflows by design, and skips those steps. DeepSpeed may report an overflow as -1.
+        if not (self.args.fp16 or grad_norm is None or 0 <= float(grad_norm) < math.inf):
+            raise not_finite("gradient", self.state.global_step + 1, self._step.rows(), self.is_deepspeed_enabled)
+        return grad_norm
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._reference.refresh()
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
+        if isinstance(resume_from_checkpoint, str | Path):
+            resume_from_checkpoint = str(resume_from_checkpoint)
+            self._resume(Path(resume_from_checkpoint))
+        try:
+            with left_as_found(self.model), reusing_memory(self.args.device):
+                return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._step, self.is_in_train = Step(), False
+
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._records, self._step, self._budget = Records(), Step(), None
+        return super()._inner_training_loop(batch_size, *args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        self._settle_reference()
+        super()._run_epoch(*args, **kwargs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if ("loss" in logs or "train_loss" in logs) and (scored := self._records.drain(self._ranks)):
+            metrics = self._metrics_of(scored, training=True)
+            logs.update({name: value for name, value in metrics.items() if not math.isnan(value)})
+        super().log(logs, start_time)
+
+    def _table_of(self, scored: Scored) -> dict[str, np.ndarray]:
+        return scored.table(self.beta, self._scorer.coarsest_dtype(self.model))
+
+    def _metrics_of(self, scored: Scored, training: bool = False) -> dict[str, float]:
+        table, steps = self._table_of(scored), self.state.max_steps
+        due = max(20, min(steps / 2, self.args.get_warmup_steps(steps) + 200))
+        self._advisor.review(table, training, had_time=self.state.global_step >= due)
+        metrics = logged_metrics(scored, table)
+        if self.aux_loss_enabled:
+            metrics["aux_loss"] = losses.router_balance(scored.policy).item()
+        return metrics | {"num_tokens": self._total_train_tokens}
+
+    # Set-up
+
+    def _overrides(self, *names: str) -> bool:
+        return any(overrides(self, DPOTrainer, name) for name in names)
+
+    def _set_up_models(self, ref_model: Any, base_only: bool, pad_to_multiple_of: int | None) -> None:
+        args, accelerator = self.args, self.accelerator
+        source = assembly.reference_source(self.model, ref_model, args, self._tokenizer, base_only)
+        models = [self.model, source.module]
+        self._limits = assembly.limits_of(models, args.max_length, args.truncation_mode == "keep_end")
+        self._dropout = dropout_rates(self.model) if args.disable_dropout else []
+        reason = assembly.why_padded_in_training(self.model, args, self._is_vision_dataset)
+        self._scorer = Scorer(
+            accelerator.device,
+            assembly.use_tree(models, args.max_length, reason),
+            self._tokenizer.pad_token_id,
+            autocast_dtype(accelerator.mixed_precision, accelerator.device) if accelerator.native_amp else None,
+            self.ld_alpha,
+            pad_to_multiple_of,
+            self.aux_loss_enabled,
+        )
+        # These hooks are written for TRL's micro-batches and their tensors, so they get those.
+        self._batch_hooks = self._overrides("concatenated_forward", "compute_loss", "prediction_step")
+        fixed_shape = assembly.why_shape_matters(models, args.max_length) is not None
+        # Some optimizers update in every backward pass, and a search for the batch size needs it to bound memory.
+        per_batch = args.auto_find_batch_size or args.optim.endswith(("layerwise", "lomo")) or args.neftune_noise_alpha
+        self._whole_batches = bool(self._batch_hooks or fixed_shape or per_batch)
+        own_forward = self._overrides("concatenated_forward")
+        reusable = not (args.sync_ref_model or fixed_shape or own_forward)
+        folder = store_folder(option(args, "ref_store"))
+        precision = accelerator.mixed_precision if not accelerator.native_amp else "no"
+        accelerator.native_amp = self._scorer.autocast is not None  # Callbacks that call the model get the same.
+        self._reference = Reference(source, self._scorer, self._ranks, folder, reusable, precision)
+        if own_forward:
+            self._reference.forward = lambda model, pack: self._forward(model, pack.as_batch())
+        self._implicit_reference = self._at_start = ref_model is None and not base_only
+        if isinstance(source, SeparateModel):
+            assembly.place_reference(source, accelerator, args)
+            self._reference.mark()
+        if args.sync_ref_model:
+            self.add_callback(SyncReference(source))
+
+    def _pack_budget(self, training: bool = False) -> Budget:
+        plugin = self.accelerator.state.deepspeed_plugin
+        stage = plugin.zero_stage if plugin else 3 * self.is_fsdp_enabled
+        recompute = recompute_setting(self.args) if training else True
+        budget = assembly.pack_budget(self.model, self._scorer, self._ranks, training, recompute, stage)
+        return budget.capped(option(self.args, "max_pack_tokens"))
+
+
+@contextmanager
+def _explaining_cut_images(max_length: int | None) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if max_length is None or "Image features and image tokens do not match" not in str(error):
+            raise
+        raise ValueError(f"`max_length` ({max_length}) cuts into an image's tokens. Raise it, or set None.") from error
