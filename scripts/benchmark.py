@@ -22,6 +22,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from harness import emulate_gpu, profiled
+
 ROWS = {
     "trl": "TRL, defaults",
     "trl-fp32": "TRL, defaults but bf16=False",
@@ -74,6 +76,8 @@ def measure(options: argparse.Namespace) -> None:
     from datasets import load_dataset
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+    if options.emulate:
+        emulate_gpu()
     row, scratch, cuda = options.measure, Path(options.scratch), torch.cuda.is_available()
     package = importlib.import_module("trl" if row.startswith("trl") else "trl_dpo_ext")
     trainer_class, config_class = package.DPOTrainer, package.DPOConfig
@@ -105,6 +109,8 @@ def measure(options: argparse.Namespace) -> None:
         with torch.device(args.device):
             config = AutoConfig.from_pretrained(options.model)
             model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.from_config))
+        for weight in model.parameters():  # As in a real checkpoint, which is stored in bf16.
+            weight.data.copy_(weight.data.bfloat16())
         if (row.startswith("trl") or options.task == "score") and not options.lora:  # The weights are not on disk.
             reference = copy.deepcopy(model)
     else:
@@ -154,7 +160,8 @@ def measure(options: argparse.Namespace) -> None:
     timer.start()
     data = trainer.train_dataset
     if job != "prepare":
-        getattr(trainer, job)()
+        with profiled(options.profile):
+            getattr(trainer, job)()
     timer.cancel()
     key = "loss" if job == "train" else "eval_loss"
     report(losses=[log[key] for log in trainer.state.log_history if key in log])
@@ -229,6 +236,8 @@ def main() -> None:
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     parser.add_argument("--time-limit", type=float, default=900, help="seconds after which a row is stopped")
     parser.add_argument("--results", type=Path, help="a JSON file that keeps the figures; its other rows are shown too")
+    parser.add_argument("--profile", type=Path, help="a text file for the operations that take the most time")
+    parser.add_argument("--emulate", action="store_true", help="run a GPU's code paths on the CPU; times mean nothing")
     for own in ("--measure", "--file", "--scratch"):
         parser.add_argument(own, help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -1,38 +1,128 @@
-"""Runs the parity tests and then the benchmark on one GPU. Models come from configs, so nothing is downloaded."""
+"""Checks this package on one GPU, offline: bf16 parity, then the benchmark, then a profile.
+
+Each part ends within 9 minutes. Each job writes its output to a file as it goes and adds a line to `summary.txt`, and a
+job that fails does not stop the next. Models come from configs and data is synthetic, so nothing is downloaded.
+Without a GPU, every part runs on tiny shapes over stand-ins for the GPU's kernels, and its times mean nothing.
+"""
 
 import argparse
+import os
+import signal
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
-from synthetic import LENGTHS, SHAPES, write_model, write_pairs
+import torch
+from harness import ROOT
+from synthetic import LENGTHS, write_model, write_pairs
+from transformers import AutoModelForCausalLM
 
-ROOT = Path(__file__).parents[1]
-TESTS = ["tests/tree", "tests/engine", "tests/models", "tests/test_losses.py", "tests/data/test_images.py"]
+PART_SECONDS = 8.5 * 60
+CUDA = torch.cuda.is_available()
+EMULATE = [] if CUDA else ["--emulate"]
+PAIRS = 256 if CUDA else 8
+# A shape, and how it is trained. Without checkpointing, TRL cannot hold a whole step of the 8B shape in 80 GB.
+SMALL = "llama-1b", ["--from-config", "float32"]
+SMALL_IN_BF16 = "llama-1b", ["--from-config", "bfloat16"]
+LARGE = "llama-8b-lora", ["--from-config", "bfloat16", "--lora", "--fast-batch-size", "2"]
+
+Jobs = dict[str, list[Any]]
+
+
+class Check:
+    """Each part gives its jobs by name, the most valuable first."""
+
+    def __init__(self, scratch: Path, results: Path) -> None:
+        self.scratch, self.results = scratch, results
+
+    def parity(self) -> Jobs:
+        folder, data = self.scratch / "with-weights", self._data("dialogue")
+        config = write_model(folder, "llama-120m" if CUDA else "tiny")
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        pytest = ["-m", "pytest", "-v", "--tb=short"]
+        return {
+            "kernels": [*pytest, "tests/engine/test_kernels.py", "tests/tree"],
+            "losses": ["scripts/precision.py", folder, data, data, "--steps", 16, *EMULATE],
+            "evaluation": [*pytest, "tests/engine/test_wide.py"],
+            "updates": [*pytest, "tests/trainers/test_updates.py", "tests/trainers/test_planner.py"],
+            "fp32": [*pytest, "tests/models", "tests/data/test_images.py"],
+        }
+
+    def benchmark(self) -> Jobs:
+        jobs = {f"1b-{data}": self._benchmark(SMALL, data, "--rows", "ours", "trl", "trl-fast") for data in LENGTHS}
+        return jobs | {
+            "1b-evaluation": self._benchmark(SMALL, "long_answers", "--task", "evaluate", "--rows", "ours", "trl"),
+            "1b-bf16": self._benchmark(SMALL_IN_BF16, "long_answers", "--rows", "ours", "trl"),
+        }
+
+    def large(self) -> Jobs:
+        rows = "--rows", "ours", "trl", "trl-fast"
+        return {f"8b-{data}": self._benchmark(LARGE, data, *rows, pairs=max(PAIRS // 2, 8)) for data in LENGTHS}
+
+    def profile(self) -> Jobs:
+        runs = {"1b": (SMALL, "train"), "8b": (LARGE, "train"), "evaluation": (SMALL, "evaluate")}
+        return {
+            name: self._benchmark(model, "long_answers", *flags, pairs=min(PAIRS, 24))
+            for name, (model, task) in runs.items()
+            for flags in [("--rows", "ours", "--task", task, "--profile", self.results / f"profile-{name}.txt")]
+        }
+
+    def _data(self, name: str) -> Path:
+        write_pairs(self.scratch / f"{name}.jsonl", PAIRS, *LENGTHS[name])
+        return self.scratch / f"{name}.jsonl"
+
+    def _benchmark(self, model: tuple[str, list[str]], data: str, *flags: Any, pairs: int = PAIRS) -> list[Any]:
+        shape, training = model
+        write_model(self.scratch / shape, shape if CUDA else "tiny")
+        inputs = self.scratch / shape, self._data(data)
+        return ["scripts/benchmark.py", *inputs, "--pairs", pairs, *training, *flags, *EMULATE]
+
+
+def run(arguments: list[Any], log: Path, seconds: float) -> str:
+    """How the job ended."""
+    if seconds <= 0:
+        return "not run, for lack of time"
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    with log.open("w") as file:
+        options: dict[str, Any] = {"cwd": ROOT, "env": environment, "stdout": file, "stderr": file}
+        job = subprocess.Popen([sys.executable, *map(str, arguments)], start_new_session=True, **options)
+        try:
+            return "FAILED" if job.wait(seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            return "STOPPED, for lack of time"
+        finally:
+            if job.poll() is None:  # With its children, which would keep the card's memory.
+                os.killpg(job.pid, signal.SIGKILL)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=["llama-1b", "llama-8b-lora"])
-    parser.add_argument("--data", nargs="*", choices=LENGTHS, default=list(LENGTHS))
-    parser.add_argument("--pairs", type=int, default=256)
-    parser.add_argument("--skip-tests", action="store_true")
+    parts = ["parity", "benchmark", "large", "profile"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--results", type=Path, default=Path("outputs/gpu_check"), help="the folder for all output")
     options = parser.parse_args()
-    if not options.skip_tests:
-        subprocess.run([sys.executable, "-m", "pytest", *TESTS], cwd=ROOT, check=True)
-    codes = []
-    for shape in options.shapes:
-        folder = Path("outputs/gpu_check", shape)
-        write_model(folder, shape)
-        files = [folder / f"{name}.jsonl" for name in options.data]
-        for file in files:
-            write_pairs(file, options.pairs, *LENGTHS[file.stem])
-        # Without checkpointing, TRL cannot hold a whole step of the 8B shape in 80 GB.
-        weights = ["bfloat16", "--lora", "--fast-batch-size", "2"] if shape == "llama-8b-lora" else ["float32"]
-        flags = ["--from-config", *weights, "--pairs", str(options.pairs), "--rows", "trl", "trl-fast", "ours"]
-        print(f"\n{shape}, on synthetic data", flush=True)
-        codes.append(subprocess.call([sys.executable, ROOT / "scripts/benchmark.py", folder, *files, *flags]))
-    sys.exit(any(codes))
+    results = options.results.resolve()
+    results.mkdir(parents=True, exist_ok=True)
+
+    def note(line: str) -> None:
+        print(line, flush=True)
+        with (results / "summary.txt").open("a") as summary:
+            print(line, file=summary)
+
+    note(f"{torch.cuda.get_device_name() if CUDA else 'No GPU: emulated on the CPU'}, torch {torch.__version__}")
+    endings = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in options.parts:
+            deadline = time.monotonic() + PART_SECONDS
+            for name, arguments in getattr(Check(Path(scratch), results), part)().items():
+                start, log = time.monotonic(), results / f"{part}-{name}.log"
+                endings.append(run(arguments, log, deadline - start))
+                note(f"{log.name:36}{time.monotonic() - start:5.0f} s  {endings[-1]}")
+    sys.exit(set(endings) != {"passed"})
 
 
 if __name__ == "__main__":

@@ -23,15 +23,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl_dpo_ext import DPOConfig, DPOTrainer, bradley_terry_metrics, load_preferences, write_report
 from trl_dpo_ext.data.groups import Group, Pack, distinct_tokens, group_from_row, ranked_pairs
 from trl_dpo_ext.data.prepare import Limits, prepare
-from trl_dpo_ext.engine.packing import regroup, size
+from trl_dpo_ext.engine.memory import CPU_TARGET
+from trl_dpo_ext.engine.packing import Budget, regroup, size
 from trl_dpo_ext.engine.scorer import Scorer
 from trl_dpo_ext.metrics.records import Records
 from trl_dpo_ext.metrics.table import SCORE_COLUMNS
-from trl_dpo_ext.parallel.ranks import Ranks
 from trl_dpo_ext.reference.models import SeparateModel
 from trl_dpo_ext.reference.scores import Reference
 from trl_dpo_ext.reference.store import ScoreStore
-from trl_dpo_ext.trainers.assembly import pack_budget
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = torch.device("cpu")
@@ -54,8 +53,7 @@ def tokens_of(groups: list[Group]) -> int:
 
 def planner(data: str) -> None:
     """Tokens in the packs of a step against its distinct tokens, and the busiest rank's tokens against the mean."""
-    groups, model = groups_of(data), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    budget = pack_budget(model, Scorer(CPU, True, 0), Ranks(), training=True, recompute=None)
+    groups, budget = groups_of(data), Budget(CPU_TARGET, 2 * CPU_TARGET)
     for ranks in (1, 8, 64):
         ours, theirs = [], []
         for seed in range(50 if ranks < 64 else 10):

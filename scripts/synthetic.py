@@ -9,6 +9,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 # Hidden size, MLP size, layers, heads and vocabulary.
 SHAPES = {
+    "llama-120m": (512, 1536, 30, 8, 49_152),
     "llama-1b": (2048, 8192, 16, 32, 128_256),
     "llama-8b-lora": (4096, 14_336, 32, 32, 128_256),
     "tiny": (64, 128, 2, 2, 1024),

@@ -7,6 +7,7 @@ os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 _cache = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 
+import emulation  # noqa: E402
 import pytest  # noqa: E402
 
 
@@ -20,3 +21,15 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HOME", str(tmp_path / "hf"))
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """A GPU's kernels: the real ones if there is a GPU, and else their stand-ins."""
+    emulation.emulate(monkeypatch)
+
+
+@pytest.fixture
+def cpu_bf16(monkeypatch):
+    """Computes in bf16 even on a CPU that would avoid it."""
+    monkeypatch.setattr(emulation.kernels, "cpu_has_bf16", lambda: True)

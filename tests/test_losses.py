@@ -95,7 +95,7 @@ def test_a_loss_of_ones_own_keeps_the_tree():
     tiny.assert_same_run(
         tiny.run(policy, reference, cls=Hinge, per_device_train_batch_size=1, gradient_accumulation_steps=8), theirs
     )
-    assert len(seen) == 1
+    assert len(seen) == 2  # One pass measures the memory, and one is the step.
 
 
 def test_plackett_luce_by_hand():

@@ -9,19 +9,22 @@ import torch
 import trl
 from transformers.utils import is_torch_xla_available
 
+from .engine import kernels
 from .legacy import refuse_old_options
 from .losses import DIVERGENCES, LOSSES, SMOOTHED
 from .notices import notify
 
 REF_SHARDINGS = ("zero3", "offload", "none")
 LOWER_IS_BETTER = ("bt/nll", "bt/brier", "bt/ece", "bt/chosen_fell", "bt/tie_rate")
+# `activation_checkpointing` when it is left to us. Trainer reads it as true, and a copy of the config keeps it.
+AS_NEEDED = "auto"
 
 
 @dataclass
 class DPOConfig(trl.DPOConfig):
     """Every option of `trl.DPOConfig`, and four more.
 
-    Unless `activation_checkpointing` is set, layers are recomputed only for packs that would not fit otherwise.
+    Unless `activation_checkpointing` is set, it becomes "auto": a pack recomputes only as many layers as it must.
     """
 
     prefix_tree: bool = field(
@@ -50,12 +53,14 @@ class DPOConfig(trl.DPOConfig):
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        self._recompute_as_needed = self.activation_checkpointing is None and self.gradient_checkpointing is None
+        if self.activation_checkpointing is None and self.gradient_checkpointing is None:
+            self.activation_checkpointing: bool | str | None = AS_NEEDED
         if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(LOWER_IS_BETTER):
             self.greater_is_better: bool | None = False
         if not (self.use_cpu or torch.accelerator.is_available() or is_torch_xla_available()):
             notify("no GPU was found, so this runs on the CPU.")
             self.use_cpu: bool = True
+        avoid_emulated_bf16(self)
         super().__post_init__()
         if self.use_cpu and self.deepspeed_plugin is not None and torch.distributed.is_initialized():
             import deepspeed
@@ -68,11 +73,13 @@ def option(args: Any, name: str) -> Any:
     return getattr(args, name, getattr(DPOConfig, name))
 
 
-def recompute_setting(args: Any) -> bool | None:
-    """The user's choice of activation checkpointing, or None if it is left to us."""
-    if not args.activation_checkpointing:
-        return False
-    return None if getattr(args, "_recompute_as_needed", False) else True
+def avoid_emulated_bf16(args: Any) -> None:
+    """On a GPU without bf16, such as a T4 or a V100, train in fp16."""
+    device = None if args.use_cpu else torch.accelerator.current_accelerator(check_available=True)
+    if device is None or args.fp16 or args.bf16 is False or kernels.offered_by(device).bf16:
+        return
+    notify("this GPU has no bf16, so training uses fp16.")
+    args.bf16, args.fp16, args.mixed_precision = False, True, "fp16"
 
 
 def _one_of(name: str, value: str, known: Any) -> None:
@@ -123,7 +130,7 @@ def note_idle_options(args: Any, tree: bool) -> None:
     idle = {
         "pad_to_multiple_of": (tree and args.pad_to_multiple_of not in (None, "auto"), "the tree has no padding"),
         "padding_free": (args.padding_free and not tree, "this model needs the padded layout"),
-        "precompute_ref_batch_size": (args.precompute_ref_batch_size, "packs are sized from the free memory"),
+        "precompute_ref_batch_size": (args.precompute_ref_batch_size, "rows are regrouped into packs"),
         "f_alpha_divergence_coef": (
             args.f_alpha_divergence_coef != 0.5 and args.f_divergence_type != "alpha_divergence",
             "`f_divergence_type` is not 'alpha_divergence'",

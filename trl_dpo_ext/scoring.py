@@ -21,17 +21,18 @@ from .data.load import load_preferences
 from .data.prepare import first_row, prepare
 from .data.tokenize import tokenizer_of
 from .engine.allocator import reusing_memory
+from .engine.memory import scoring_budget
 from .engine.packing import Plan
 from .engine.pairs import PairLogps
 from .engine.reading import RowLoader, read_plans
-from .engine.scorer import Scorer, evaluating
+from .engine.scorer import evaluating
 from .metrics.records import Records, Scored
 from .notices import notify
 from .parallel.ranks import Ranks
 from .reference.models import EarlierAdapter, SeparateModel
 from .reference.scores import Reference, check_vocabulary, reference_logps
 from .reference.store import store_folder
-from .trainers.assembly import limits_of, pack_budget, use_tree, why_shape_matters
+from .trainers.assembly import build_scorer, limits_of, use_tree, why_shape_matters
 
 
 def as_table(dataset: Any) -> Any:
@@ -135,14 +136,17 @@ def score_pairs(
     note_unscored(check)
 
     pad_token_id = tokenizer_of(processor).pad_token_id or 0
-    scorer = Scorer(policy.device, use_tree(models, max_length), pad_token_id)
+    scorer = build_scorer(models, policy.device, use_tree(models, max_length), pad_token_id)
     source = EarlierAdapter(policy, base_only=True) if ref_model is None else SeparateModel(models[1], owned=False)
     fixed_shape = why_shape_matters(models, max_length) is not None
     reference = Reference(source, scorer, Ranks(), store_folder(ref_store), reusable=not fixed_shape)
+    # With split products, fp32 weights gain speed from it too.
+    if scorer.kernels.split_products or any(scorer.coarsest_dtype(each) != torch.float32 for each in models):
+        reference = reference.in_fp32(policy)
+        scorer = reference.scorer
     collate = PackCollator(DataCollatorForPreference(pad_token_id, max_length))
     loader = RowLoader(prepared, Ranks(), batch_size=1 if fixed_shape else 8, collate_fn=collate)
-    plans = read_plans(loader, Ranks(), pack_budget(policy, scorer, Ranks()), keep_batches=fixed_shape)
+    plans = read_plans(loader, Ranks(), scoring_budget(policy.device, scorer.tree), keep_batches=fixed_shape)
     bar = tqdm(total=len(prepared), desc="Scoring", unit="row")
     scored = score_plans(plans, policy, lambda model, pack: scorer(model, pack, details=False), reference, bar)
-    dtype = max(map(scorer.coarsest_dtype, models), key=lambda dtype: torch.finfo(dtype).eps)
-    return score_table(scored.table(beta, dtype), dataset)
+    return score_table(scored.table(beta, scorer.token_noise(*models)), dataset)

@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+from dataclasses import replace
 
 import tiny
 import torch
@@ -10,11 +11,14 @@ import transformers
 from ranks import zero
 
 from trl_dpo_ext import DPOConfig, DPOTrainer, SampleAnswersCallback
+from trl_dpo_ext.engine import kernels
 from trl_dpo_ext.parallel.shards import gathered_state_dict, is_partitioned, local_part
+from trl_dpo_ext.trainers import updates
 
 # With nine rows the last batch of each epoch is short, and one rank has nothing in it.
 STEPS = {"max_steps": 4, "learning_rate": 0.2, "per_device_eval_batch_size": 2}
 TRAIN, HELD_OUT = 9, 7
+SMALL_STEPS = {"optim": "adamw_torch", "learning_rate": 1e-5, "max_steps": 9}
 
 
 def build(
@@ -108,12 +112,23 @@ def killed(options):
     trainer.train()
 
 
+def in_bf16(options, masters=True):
+    """Steps that are far too small for bf16 to hold."""
+    updates.masters_fit = lambda _: masters
+    kernels.cpu_has_bf16 = lambda: True
+    trainer = build(**SMALL_STEPS | options)
+    first = trainer.evaluate()
+    trainer.train()
+    margin = trainer.evaluate(tiny.pairs(TRAIN))["eval_rewards/margins"]
+    return {"tie_rate": first["eval_bt/tie_rate"], "margin": margin, "weights": trained_weights(trainer)}
+
+
 def uneven(options):
     """Ranks differ in their number of packs, and only the first finds scores on its disk."""
-    from trl_dpo_ext.engine.packing import Budget
-    from trl_dpo_ext.trainers import assembly
+    from trl_dpo_ext.trainers.planner import Planner
 
-    assembly.pack_budget = lambda *_: Budget(60, 60, 45)
+    measured = Planner.budget
+    Planner.budget = lambda *args: replace(measured(*args), target=60, limit=60, capacities=(35, 45))
     trainer = build(**options)
     if trainer.args.process_index == 1:
         trainer._reference.store._find = lambda key: None
@@ -167,7 +182,7 @@ def unconnected():
     DPOTrainer(tiny.model(), args=trl.DPOConfig(**tiny.settings(use_cpu=False)), processing_class=tiny.tokenizer())
 
 
-def fsdp2(options):
+def overrule_fsdp():
     """Accelerate turns FSDP into DDP on a CPU, so its choice is overruled here. The sharding itself is PyTorch's."""
     import accelerate
 
@@ -179,6 +194,15 @@ def fsdp2(options):
             self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
 
     accelerate.state.AcceleratorState.__init__ = as_fsdp
+
+
+def fsdp2_in_bf16(options):
+    overrule_fsdp()
+    return in_bf16(options | {"stage": None, "fsdp": True, "fsdp_config": {"version": 2}})
+
+
+def fsdp2(options):
+    overrule_fsdp()
     trainer = build(None, fsdp=True, fsdp_config={"version": 2}, eval_strategy="steps", eval_steps=2, **options)
     trainer.train()
     return outcome(trainer) | {

@@ -7,11 +7,13 @@ import socket
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import deepspeed
 import torch
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled on first use.
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}  # Two ranks cannot share one GPU.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["ranks", "tiny", "peft", "trl_dpo_ext.trainers.dpo", "transformers.models.llama.modeling_llama"]
@@ -71,8 +73,9 @@ def launch(function, *arguments, size=2, timeout=120):
     processes = [
         CONTEXT.Process(target=_rank, args=(function, arguments, r, size, port, os.getcwd())) for r in range(size)
     ]
-    for process in processes:
-        process.start()
+    with mock.patch.dict(os.environ, ON_THE_CPU):
+        for process in processes:
+            process.start()
     deadline = time.monotonic() + timeout
     for process in processes:
         process.join(max(deadline - time.monotonic(), 0))

@@ -11,10 +11,9 @@ import peft
 import pytest
 import tiny
 import torch
-from ranks import free_port, launch, zero
+from ranks import ON_THE_CPU, free_port, launch, zero
 from transformers import AutoModelForCausalLM
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="DeepSpeed would pick the GPU")
 SIZE = sum(parameter.numel() for parameter in tiny.model().parameters())
 ALONE = {"stage": None, "size": 1}
 SAVING = {
@@ -119,7 +118,7 @@ def test_resuming_on_other_ranks_stops_with_a_command_that_works():
     with pytest.raises(RuntimeError, match="saved by 2 processes, and this launch has 4") as stop:
         launch(jobs.train, options | {"size": 4}, "out/checkpoint-2", size=4)
     command = re.search(r"^  python (-m deepspeed.*)", str(stop.value), re.MULTILINE)[1]
-    subprocess.run([sys.executable, *shlex.split(command)], check=True)
+    subprocess.run([sys.executable, *shlex.split(command)], check=True, env=os.environ | ON_THE_CPU)
     universal = {"size": 4, "deepspeed": {"checkpoint": {"load_universal": True}}}
     assert_same(launch(jobs.train, options | universal, "out/checkpoint-2", size=4)[0], expected)
 
@@ -177,6 +176,30 @@ def test_fsdp2_gives_the_result_of_one_process(adapter):
         assert (result["policy"], result["reference"]) == (SIZE // 2, SIZE // 2)
 
 
+@pytest.mark.parametrize(
+    ("job", "arguments"),
+    [
+        (jobs.in_bf16, [{"stage": None, "bf16": True}]),
+        (jobs.in_bf16, [{"stage": None, "bf16": True}, False]),
+        (jobs.in_bf16, [{"stage": None, "bf16": True, "model": "widened"}]),
+        (jobs.in_bf16, [{"stage": 2, "bf16": True}]),
+        (jobs.in_bf16, [{"stage": 3, "bf16": True}]),
+        (jobs.fsdp2_in_bf16, [{}]),
+    ],
+    ids=["DDP", "DDP without masters", "DDP with autocast", "ZeRO-2", "ZeRO-3", "FSDP2"],
+)
+def test_bf16_weights_learn_alike_on_all_ranks(job, arguments):
+    tiny.model().bfloat16().save_pretrained("model")
+    tiny.model().bfloat16().float().save_pretrained("widened")
+    trainer = jobs.build(**ALONE | jobs.SMALL_STEPS, model="widened")
+    trainer.train()
+    expected = trainer.evaluate(tiny.pairs(jobs.TRAIN))["eval_rewards/margins"]
+    first, second = launch(job, *arguments)
+    assert first["tie_rate"] == 1
+    assert first["margin"] == pytest.approx(expected, rel=0.1)
+    assert torch.equal(first["weights"], second["weights"])
+
+
 def test_accelerate_launch_with_a_shipped_config():
     tiny.pairs(jobs.TRAIN).to_json("pairs.jsonl")
     config = Path(__file__).parents[2] / "scripts/accelerate/zero3.yaml"
@@ -193,11 +216,15 @@ def test_accelerate_launch_with_a_shipped_config():
     command = f"-m accelerate.commands.launch --config_file {config} --num_processes 2 --mixed_precision no"
     command += f" --main_process_ip 127.0.0.1 --main_process_port {free_port()} run.py train"
     flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
-    environment = os.environ | {
-        "PYTHONPATH": str(Path(__file__).parent),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
+    environment = (
+        os.environ
+        | ON_THE_CPU
+        | {
+            "PYTHONPATH": str(Path(__file__).parent),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
+    )
     subprocess.run([sys.executable, *command.split(), *flags], check=True, env=environment, timeout=300)
     assert len(list(Path("out/checkpoint-4").glob("global_step4/zero_pp_rank_*_model_states.pt"))) == 2
     saved = tiny.weights(AutoModelForCausalLM.from_pretrained("out"))

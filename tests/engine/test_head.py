@@ -1,14 +1,16 @@
+import emulation
 import pytest
 import tiny
 import torch
 
-from trl_dpo_ext.engine import head, scorer
+from trl_dpo_ext.engine import head, kernels
 
 
-@pytest.mark.parametrize("score", [head.score_tokens, head.triton_scores])
+@pytest.mark.parametrize("score", [head.chunked_scores, head.triton_scores])
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("transform", [head.Transform(), head.Transform(0.7, 2.0, 90)])
 def test_chunks_match_whole_logits(monkeypatch, score, frozen, transform):
+    emulation.emulate(monkeypatch, interpret=True)
     # Three chunks, of which the first is kept and the others are recomputed.
     monkeypatch.setattr(head, "CHUNK_BYTES", 1)
     monkeypatch.setattr(head, "KEPT_BYTES", 128 * 101 * 4)
@@ -33,14 +35,13 @@ def test_chunks_match_whole_logits(monkeypatch, score, frozen, transform):
 
 
 @pytest.mark.parametrize("adapter", [False, True])
-def test_bf16_is_no_further_from_fp32_than_trl_is(monkeypatch, adapter):
-    monkeypatch.setattr(scorer, "cpu_has_bf16", lambda: True)
+def test_bf16_is_no_further_from_fp32_than_trl_is(cpu_bf16, adapter):
     ours, theirs = [], []
-    for seed in range(8):
+    for seed in range(48 if adapter else 8):  # With an adapter the gain is 3%, and one seed varies by 9%.
         policy = tiny.model(seed=seed)
         common = policy, tiny.nudged(policy), tiny.pairs(8, seed)
         options = {"trainer": {"peft_config": tiny.lora()} if adapter else None}
-        exact = tiny.run(*common, stock=True, **options)[0]
+        exact = tiny.run(*common, **options)[0]
         ours.append(tiny.error(tiny.run(*common, bf16=True, **options)[0], exact))
         theirs.append(tiny.error(tiny.run(*common, bf16=True, stock=True, **options)[0], exact))
     assert 1e-4 < sum(ours) <= sum(theirs)
@@ -48,6 +49,6 @@ def test_bf16_is_no_further_from_fp32_than_trl_is(monkeypatch, adapter):
 
 @pytest.mark.skipif(tiny.DEVICE != "cpu", reason="about the CPU")
 def test_a_cpu_without_bf16_computes_in_fp32(monkeypatch, caplog):
-    monkeypatch.setattr(scorer, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(kernels, "cpu_has_bf16", lambda: False)
     tiny.assert_same_run(tiny.run(bf16=True), tiny.run(), tolerance=1e-6)
     assert "no bf16" in caplog.text

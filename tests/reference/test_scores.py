@@ -21,7 +21,7 @@ def passes(monkeypatch):
     rows, call = [], Scorer.__call__
 
     def counting(self, model, pack, details=True):
-        rows.extend(group.row for group in pack.groups if not details)
+        rows.extend(group.row for group in pack.groups if not torch.is_grad_enabled() and not details)
         return call(self, model, pack, details)
 
     monkeypatch.setattr(Scorer, "__call__", counting)

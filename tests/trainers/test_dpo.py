@@ -14,7 +14,6 @@ from datasets import Dataset
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from trl_dpo_ext import DPOTrainer
-from trl_dpo_ext.engine import memory
 
 SEVERAL_STEPS = {
     "max_steps": 5,
@@ -135,7 +134,7 @@ def test_packs_can_be_capped():
     policy = tiny.model()
     seen = tiny.count_tokens(policy)
     tiny.assert_same_run(tiny.run(policy, max_pack_tokens=100), tiny.run(), 1e-5)
-    assert 60 < max(seen) <= 100
+    assert 60 < max(seen[1:]) <= 100  # The first pass measures the memory.
 
 
 def test_an_overridden_forward_serves_policy_and_reference():
@@ -245,40 +244,6 @@ def test_training_again_after_an_interruption_and_with_a_second_trainer():
     assert [ref() for ref in gone] == [None] * 3
 
 
-@pytest.mark.parametrize(
-    ("setting", "free", "recomputed"),
-    [(None, 1 << 34, False), (None, 0, True), (True, 1 << 34, True), (False, 0, False)],
-)
-def test_recomputation_follows_the_setting_or_else_the_memory(monkeypatch, setting, free, recomputed):
-    expected = tiny.run()
-    monkeypatch.setattr("trl_dpo_ext.trainers.assembly.free_bytes", lambda _: free)
-    policy, calls = tiny.model(), []
-    trainer = tiny.build(policy, activation_checkpointing=setting)
-    seen = tiny.count_tokens(policy)
-    policy.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
-    before = tiny.weights(policy)
-    trainer.train()
-    assert len(seen) == (1 if free else 8)
-    assert len(calls) == len(seen) * (1 + recomputed)
-    assert tiny.error(tiny.weights(policy) - before, expected[0]) < 1e-5
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3", "mixtral"])
-def test_the_memory_estimate_is_above_what_is_kept(family):
-    trainer = tiny.build(tiny.model(family), data=tiny.pairs(64))
-    model, saved = trainer.model.train(), {}
-    model.lm_head.requires_grad_(False)
-    seen = tiny.count_tokens(model)
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda x: saved.update({x.untyped_storage().data_ptr(): x}), lambda x: x
-    ):
-        trainer.concatenated_forward(model, trainer.data_collator(list(trainer.train_dataset)))
-    for parameter in model.parameters():
-        saved.pop(parameter.untyped_storage().data_ptr(), None)
-    kept = sum(x.untyped_storage().nbytes() for x in saved.values()) / seen[0]
-    assert 0.4 < kept / memory.token_bytes(model.config, 4)[0] < 1 / memory.SAFETY
-
-
 def test_torch_compile_gives_the_same_steps_and_stops_compiling():
     counts = []
 
@@ -295,9 +260,7 @@ def test_torch_compile_gives_the_same_steps_and_stops_compiling():
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_lora_under_autocast_skips_the_copy_to_fp32_and_gives_the_same_bits(monkeypatch, checkpointing):
-    monkeypatch.setattr("trl_dpo_ext.engine.scorer.cpu_has_bf16", lambda: True)
-
+def test_lora_under_autocast_skips_the_copy_to_fp32_and_gives_the_same_bits(monkeypatch, cpu_bf16, checkpointing):
     def train():
         policy = tiny.nudged(peft.get_peft_model(tiny.model().bfloat16(), tiny.lora()))
         trainer, seen = tiny.build(policy, bf16=True, activation_checkpointing=checkpointing), set()

@@ -4,8 +4,6 @@ import tiny
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from trl_dpo_ext.engine import scorer
-
 
 def figures(metrics):
     return {name: value for name, value in metrics.items() if not name.endswith(("runtime", "second", "time"))}
@@ -36,8 +34,7 @@ def test_training_logs_do_not_depend_on_accumulation():
 
 
 @pytest.mark.parametrize("bf16", [False, True])
-def test_an_untrained_policy_ties_even_with_scores_from_other_packs(monkeypatch, bf16):
-    monkeypatch.setattr(scorer, "cpu_has_bf16", lambda: True)
+def test_an_untrained_policy_ties_even_with_scores_from_other_packs(cpu_bf16, bf16):
     trainer = tiny.build(bf16=bf16)
     for row in tiny.rows(12):
         trainer.score([row])

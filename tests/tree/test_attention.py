@@ -1,46 +1,36 @@
-import itertools
-
+import numpy as np
 import pytest
 import tiny
 import torch
 
-from trl_dpo_ext.tree import attention
-
-SHAPES = (torch.Size([4, 8]), torch.Size([2, 8]), torch.Size([2, 8]))
-
-
-def plain_kernel(bottom_right):
-    """The documented behaviour of a variable-length kernel, one sequence at a time."""
-
-    def kernel(q, k, v, q_offsets, k_offsets, max_q, max_k, *, scale, window_size):
-        outputs = []
-        for (a, b), (c, d) in zip(itertools.pairwise(q_offsets), itertools.pairwise(k_offsets), strict=True):
-            distance = torch.arange(b - a)[:, None] + bottom_right * ((d - c) - (b - a)) - torch.arange(d - c)
-            seen = (distance >= 0) & ((distance <= window_size[0]) | (window_size[0] < 0))
-            scores = torch.einsum("qhw,khw->hqk", q[a:b], k[c:d]) * scale
-            outputs.append(torch.einsum("hqk,khw->qhw", scores.masked_fill(~seen, -torch.inf).softmax(-1), v[c:d]))
-        return torch.cat(outputs)
-
-    return kernel
+from trl_dpo_ext.tree.attention import AttentionKernels, Layout, attend_at_once, attend_by_run
+from trl_dpo_ext.tree.build import build_tree
+from trl_dpo_ext.tree.tensors import gather, on_device
 
 
-@pytest.mark.parametrize("windowed", [False, True])
-@pytest.mark.parametrize("bottom_right", [False, True])
-def test_the_start_up_check_accepts_only_a_right_kernel(monkeypatch, bottom_right, windowed):
-    monkeypatch.setattr(attention.varlen, "varlen_attn", plain_kernel(bottom_right))
-    assert attention.kernel_agrees.__wrapped__(torch.device("cpu"), torch.float32, SHAPES, windowed) == bottom_right
+def test_a_prompts_gradients_from_many_answers_are_summed_in_fp32():
+    rows = torch.zeros(2, 1, dtype=torch.bfloat16, device=tiny.DEVICE, requires_grad=True)
+    gather(rows, torch.zeros(1024, dtype=torch.int64, device=tiny.DEVICE)).sum().backward()
+    assert rows.grad.flatten().tolist() == [1024, 0]  # In bf16, 256 + 1 is 256.
 
 
-def test_a_kernel_that_cannot_run_is_passed_over(caplog):
-    assert not attention.kernel_agrees.__wrapped__(torch.device("cpu"), torch.float32, SHAPES, False)
-    assert "runs through SDPA" in caplog.text
+def test_the_keys_of_a_prompt_with_128_answers_get_fp32s_gradient():
+    tree = build_tree([np.array([*range(20), 100 + answer, 7], np.int32) for answer in range(128)])
+    torch.manual_seed(0)
+    inputs = [torch.randn(len(tree.tokens), 2, 16, device=tiny.DEVICE).bfloat16() for _ in range(3)]
+    gradients = []
+    for attend, dtype in ((attend_at_once, torch.bfloat16), (attend_by_run, torch.float32)):
+        q, k, v = (x.to(dtype).requires_grad_() for x in map(torch.clone, inputs))
+        attend(q, k, v, Layout(tree, AttentionKernels()), 0.25, None).sum().backward()
+        gradients.append(torch.cat([k.grad[:20], v.grad[:20]]).float())
+    assert tiny.error(*gradients) < 2**-8
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("windowed", [False, True])
-def test_the_real_kernel_passes_its_check(windowed):
-    shapes = (torch.Size([8, 64]), torch.Size([2, 64]), torch.Size([2, 64]))
-    assert attention.kernel_agrees(torch.device("cuda"), torch.bfloat16, shapes, windowed)
+def test_a_copy_to_a_device_without_pinned_memory_waits(monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.Tensor, "to", lambda _, device, **options: asked.append((device.type, options)))
+    on_device(np.arange(3), torch.device("mps"))
+    assert asked == [("mps", {})]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -70,7 +70,7 @@ class Pack:
     verbatim: bool = False  # The model must get `tensors` as they are: they hold more than the groups do.
     separable: bool = False  # Verbatim, but each line of `tensors` has one image, so lines can be taken apart.
     mean_chosen_length: float | None = None  # Over the optimizer step, so that "sft" is a token mean of the step.
-    recompute: bool = True
+    recomputed: int = 0  # How many layers run again in the backward pass, to save memory.
 
     @property
     def rows(self) -> int:

@@ -22,6 +22,12 @@ def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not tuned else None
 
 
+def release_memory() -> None:
+    """Give back what is held, so that the system counts it as free."""
+    if _holders and (libc := _glibc()) is not None:
+        libc.malloc_trim(0)
+
+
 @contextmanager
 def reusing_memory(device: torch.device) -> Iterator[None]:
     """On a CPU, what PyTorch's caching allocator does on a GPU. The memory goes back when the outermost block ends."""

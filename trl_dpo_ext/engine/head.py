@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .wide import plain
+
 CHUNK_BYTES = 48 << 20
 # Up to this much of the softmax is kept for the backward pass, which saves computing it again.
 KEPT_BYTES = 192 << 20
@@ -143,26 +145,30 @@ class _Head(torch.autograd.Function):
         return torch.cat(grad_hidden), grad_weight, grad_bias, None, None
 
 
-def triton_scores(hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, transform: Transform) -> TokenScores:
+# Both heads give the scores of `targets` from `hidden`, shape (tokens, width). Without `details`, only `logps` counts.
+
+
+@torch.compiler.disable
+def triton_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform, details: bool = True
+) -> TokenScores:
     """TRL's head, whose Triton kernels fuse the passes over the logits."""
     from trl.kernels import ChunkedLogProbFunction
 
     wanted = ("log_probs", "entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
-    options = 1.0, 32_768, transform.softcap, transform.scale, wanted, None, None, transform.vocabulary
+    columns = 32_768 if torch.is_grad_enabled() else 8192  # Scoring has fp32 logits, and no weight gradient to sum.
+    options = 1.0, columns, transform.softcap, transform.scale, wanted, None, None, transform.vocabulary
     logps, entropy, log_sum_sq, mean, top1, _ = ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *options)
     return TokenScores(logps, entropy.detach(), mean.detach(), top1.float(), log_sum_sq.detach())
 
 
 @torch.compiler.disable
-def score_tokens(
+def chunked_scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform, details: bool = True
 ) -> TokenScores:
-    """Scores of `targets` given `hidden`, shape (tokens, width). Without `details` only `logps` need be right."""
-    if hidden.is_cuda:
-        return triton_scores(hidden, weight, bias, targets, transform)
-    kind = hidden.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    """In plain PyTorch."""
+    kind, dtype = hidden.device.type, torch.promote_types(hidden.dtype, weight.dtype)
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else dtype
     with torch.autocast(kind, enabled=False):
-        return TokenScores(
-            *_Head.apply(hidden, weight, bias, targets, (transform, dtype, details, torch.is_grad_enabled()))
-        )
+        options = transform, dtype, details, torch.is_grad_enabled()
+        return TokenScores(*_Head.apply(plain(hidden), weight, bias, targets, options))

@@ -27,10 +27,20 @@ class Budget:
 
     target: int  # Larger packs are no faster.
     limit: int  # Larger packs may not fit. A single group is never split, so it can exceed this.
-    without_recompute: int = 0
+    capacities: tuple[int, ...] = ()  # What fits when no layer is recomputed, one layer, and so on up to all but one.
     tree: bool = True
     multiple: int = 1  # Of a padded pack's width.
     sharded: bool = False  # Then each call of a module is a call among all ranks.
+    key_cost: float = 0.0  # What each key adds to a token's memory, as a share, if attention keeps its scores.
+
+    def recomputed(self, tokens: int) -> int:
+        """The fewest layers that a pack of this size has to recompute."""
+        return next((count for count, fits in enumerate(self.capacities) if tokens <= fits), len(self.capacities))
+
+    def at_length(self, longest: int) -> "Budget":
+        growth = 1 + self.key_cost * longest
+        capacities = tuple(int(fits / growth) for fits in self.capacities)
+        return replace(self, capacities=capacities).capped(int(self.limit / growth))
 
     def capped(self, tokens: int | None) -> "Budget":
         return self if tokens is None else replace(self, target=min(self.target, tokens), limit=min(self.limit, tokens))
@@ -154,6 +164,7 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
     counted = [group for own in everyone for groups in own for group in groups if not group.filler]
     if not counted:
         return Plan([], 0, 0)
+    budget = budget.at_length(max(group.longest for group in counted))
     verbatim = any(flag for own in gathered for _, flag in own)
     example = next((batch for batch in reversed(batches) if batch.verbatim), None)
     if verbatim and not all(any(flag for _, flag in own) for own in gathered):
@@ -163,7 +174,7 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
         packs = [b if b.verbatim or b.rows == len(b.groups) else _counted_only(b) for b in kept]
         everyone = [[groups for groups in own if not all(group.filler for group in groups)] for own in everyone]
     else:
-        if not budget.tree:  # The memory of other architectures is unknown, but TRL's own micro-batch must fit.
+        if not budget.tree:  # What other architectures take beside their activations is unknown, but TRL's batch fits.
             largest = max(size(groups, tree=False) for own in everyone for groups in own)
             budget = replace(budget, limit=min(budget.limit, largest))
         everyone = regroup(counted, ranks.size, budget)
@@ -172,9 +183,9 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
     mean_chosen_length = sum(group.mean_chosen_length for group in counted) / len(counted)
     for slot, pack in enumerate(packs):
         pack.mean_chosen_length = mean_chosen_length
-        # Recomputation gathers sharded weights again, so it is all ranks or none.
+        # Recomputation gathers sharded weights again, so all ranks recompute the same layers.
         sizes = [size(own[slot], budget.tree) for own in everyone if slot < len(own)]
-        pack.recompute = max(sizes) > budget.without_recompute
+        pack.recomputed = budget.recomputed(max(sizes))
     return Plan(packs, len(counted), sum(len(tokens) for group in counted for tokens in group.sequences))
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..data.groups import Pack
-from ..tree.attention import on_device
+from ..tree.tensors import on_device
 from .head import TokenScores
 
 

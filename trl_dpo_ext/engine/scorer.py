@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,27 +15,20 @@ from torch.distributed.tensor import DTensor
 from ..compat.patch import attributes
 from ..data.collate import model_inputs, pad_groups, padded_order
 from ..data.groups import Group, Pack
-from ..models.families import backbone, is_listed, language_model
+from ..models.families import backbone, fp32_attention, is_listed, language_model
 from ..notices import notify
-from ..tree.attention import Layout, hold_through_backward, on_device, switched_to_tree
+from ..tree.attention import NAME, Layout, attending_with, hold_through_backward
 from ..tree.build import Targets, build_tree, find_targets
-from .head import TokenScores, Transform, score_tokens
+from ..tree.tensors import gather, on_device
+from .head import TokenScores, Transform, chunked_scores, triton_scores
+from .kernels import Kernels
+from .memory import is_out_of_memory
 from .pairs import PairLogps, sum_pairs
+from .wide import Split, Wide, plain
 
-HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def autocast_dtype(mixed_precision: str, device: torch.device) -> torch.dtype | None:
-    if mixed_precision == "bf16" and device.type == "cpu" and not cpu_has_bf16():
-        notify(
-            "this CPU has no bf16 instructions, so autocast is off: fp32 is more precise and many times faster here."
-        )
-        return None
-    return HALF_DTYPES.get(mixed_precision)
-
-
-def cpu_has_bf16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+# How far one token's log-probability moves when only the order of floating-point sums changes, with room to spare.
+TOKEN_NOISE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
+SPLIT_NOISE = 5e-4
 
 
 @contextmanager
@@ -81,22 +74,32 @@ class Scorer:
     ld_alpha: float | None = None
     pad_to_multiple_of: int | None = None
     router_load: bool = False
+    kernels: Kernels = Kernels()
+    wide: bool = False  # Computes in fp32, whatever the dtype of the weights.
+    sharded: bool = False  # Then each call of a module is a call among all ranks.
     checked: set[type] = field(default_factory=set)
 
     def __call__(self, model: Any, pack: Pack, details: bool = True) -> PairLogps:
+        try:
+            return self._score(model, pack, details)
+        except RuntimeError as error:
+            divisible = len(pack.groups) > 1 and not (pack.tensors or self.sharded or torch.is_grad_enabled())
+            if not (divisible and is_out_of_memory(error)):
+                raise
+        middle = len(pack.groups) // 2
+        halves = (replace(pack, groups=groups) for groups in (pack.groups[:middle], pack.groups[middle:]))
+        return PairLogps.combine([self(model, half, details) for half in halves], torch.cat)
+
+    def _score(self, model: Any, pack: Pack, details: bool) -> PairLogps:
         base = language_model(model)
         if type(base) not in self.checked and not is_listed(model):
-            self._check_head(model, base)
+            replace(self, wide=False)._check_head(model, base)
         self.checked.add(type(base))
         routed = details and self.router_load
-        if self.tree and pack.verbatim:
-            self.tree = False
-            notify(
-                f"using the padded layout, because the collator's batches must stay as they are: {list(pack.tensors)}."
-            )
-        inputs = self._tree_inputs(pack) if self.tree else self._padded_inputs(pack)
+        inputs = self._tree_inputs(pack) if self.tree and not pack.verbatim else self._padded_inputs(pack)
+        tensors = {name: self._marked(value) for name, value in inputs.tensors.items()}
         with replaced_forward(base, functools.partial(self._forward, base, inputs, details)):
-            output = model(**inputs.tensors, **({"output_router_logits": True} if routed else {}))
+            output = model(**tensors, **({"output_router_logits": True} if routed else {}))
         scores = TokenScores(*(output[name].to(self.device) for name in TokenScores._fields))
         result = sum_pairs(pack, scores, inputs.targets.slots, self.ld_alpha)
         if "router_load" in output:
@@ -116,7 +119,9 @@ class Scorer:
             "position_ids": on_device(tree.positions[None], self.device),
         }
         counts = np.bincount(np.concatenate(tree.paths))
-        return _Inputs(tensors, find_targets(sequences, scored, tree.paths), counts, Layout(tree))
+        return _Inputs(
+            tensors, find_targets(sequences, scored, tree.paths), counts, Layout(tree, self.kernels.attention)
+        )
 
     def _padded_inputs(self, pack: Pack) -> _Inputs:
         batch = pack.tensors or pad_groups(pack.groups, self.pad_token_id, self.pad_to_multiple_of)
@@ -127,19 +132,57 @@ class Scorer:
         paths = [line_of[place] * width + np.arange(len(s)) for place, s in zip(places, sequences, strict=True)]
         targets = find_targets(sequences, [pack.groups[g].scored[a] for g, a in places], paths)
         tensors = {
-            key: value.to(self.device, non_blocking=True) if isinstance(value, Tensor) else value
+            key: on_device(value, self.device) if isinstance(value, Tensor) else value
             for key, value in model_inputs(batch).items()
         }
         return _Inputs(tensors, targets, np.bincount(np.concatenate(paths), minlength=lines * width))
 
+    def _marked(self, value: Any) -> Any:
+        if not (self.wide and isinstance(value, Tensor)):
+            return value
+        return value.as_subclass(Split if self.kernels.split_products and not torch.is_grad_enabled() else Wide)
+
     def coarsest_dtype(self, model: Any) -> torch.dtype:
         """The precision that limits this model's scores. TF32 has the mantissa of fp16."""
+        if self.wide:
+            return torch.float32
         dtype = self.autocast or language_model(model).dtype
         tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         return torch.float16 if tf32 and dtype == torch.float32 else dtype
 
-    def precision(self) -> Any:
-        return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
+    def token_noise(self, *models: Any) -> float:
+        """How far rounding alone may move a token's log-probability under these models."""
+        if self.wide and self.kernels.split_products:
+            return SPLIT_NOISE
+        return max(TOKEN_NOISE.get(self.coarsest_dtype(model), TOKEN_NOISE[torch.float32]) for model in models)
+
+    def widened(self, model: Any) -> "Scorer":
+        """The same in fp32; or this one, if the model has kernels that take only half precision."""
+        wide, base = replace(self, autocast=None, wide=True), language_model(model)
+        if is_listed(model) and not getattr(base, "is_quantized", False):
+            return wide
+        with torch.no_grad(), evaluating(model):
+            expected = self(model, _sample_pack(), details=False).chosen_logps
+            try:
+                agrees = torch.allclose(wide(model, _sample_pack(), details=False).chosen_logps, expected, 0.1, 0.1)
+                cause = None if agrees else "its results differ"
+            except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+                cause = str(error).partition("\n")[0]
+        if cause is None:
+            return wide
+        notify(f"this model cannot run in fp32 ({cause}), so it is scored in its own precision, with more ties.")
+        return self
+
+    @contextmanager
+    def _precision(self, base: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None))
+            for name, config in fp32_attention(base) if self.wide else []:
+                stack.enter_context(attending_with(name, config))
+            if self.wide and (matmul := torch.backends.cuda.matmul).fp32_precision == "tf32":
+                matmul.fp32_precision = "ieee"
+                stack.callback(setattr, matmul, "fp32_precision", "tf32")
+            yield
 
     @contextmanager
     def without_adapter_casts(self, model: torch.nn.Module) -> Iterator[None]:
@@ -153,8 +196,8 @@ class Scorer:
         config, layout = base.config.get_text_config(), inputs.layout
         kwargs = {key: value for key, value in kwargs.items() if value is not None} | {"use_cache": False}
         # With gradients that is for the caller to do, as it must hold for layers that run again in the backward pass.
-        with self.precision(), nullcontext() if torch.is_grad_enabled() else self.without_adapter_casts(base):
-            with switched_to_tree(config) if layout else nullcontext():
+        with self._precision(base), nullcontext() if torch.is_grad_enabled() else self.without_adapter_casts(base):
+            with attending_with(NAME, config) if layout else nullcontext():
                 output = backbone(base)(**kwargs, **({"tree_layout": layout} if layout else {}))
             hidden = output.last_hidden_state
             if layout:
@@ -166,25 +209,27 @@ class Scorer:
             with align_module_device(head):
                 # Read inside the wrapper's forward, and on every call: that is how ZeRO-3 knows to gather them.
                 weight, bias = (x.full_tensor() if isinstance(x, DTensor) else x for x in (head.weight, head.bias))
-                hidden = hidden.index_select(0, on_device(inputs.targets.nodes, hidden.device)).to(weight.device)
+                hidden = gather(hidden, on_device(inputs.targets.nodes, hidden.device)).to(weight.device)
                 tokens = on_device(inputs.targets.tokens, weight.device)
-                result = score_tokens(hidden, weight, bias, tokens, Transform.of(config), details)._asdict()
+                # A device map may leave the head on the CPU.
+                fused = self.kernels.triton_head and weight.device.type == self.device.type
+                score = triton_scores if fused else chunked_scores
+                result = score(hidden, weight, bias, tokens, Transform.of(config), details)._asdict()
         if kwargs.get("output_router_logits") and output.router_logits:
             counts = on_device(inputs.counts, self.device).float()
             result["router_load"] = router_load(output.router_logits, counts, config.num_experts_per_tok)
-        return result
+        return {name: plain(values) for name, values in result.items()}
 
     @torch.no_grad()
     def _check_head(self, model: Any, base: Any) -> None:
         """A family without a test may do something to its logits that `Transform` does not know."""
-        tokens = np.arange(3, 11, dtype=np.int32)
-        groups = [Group([tokens], [np.arange(1, 8)], [(0, 0)])]
-        inputs = self._padded_inputs(Pack(groups, pad_groups(groups, self.pad_token_id)))
+        pack = _sample_pack()
+        inputs, tokens = replace(self, pad_to_multiple_of=None)._padded_inputs(pack), pack.groups[0].sequences[0]
         results = {}
 
         def both(**kwargs: Any) -> Tensor:
             results["ours"] = self._forward(base, inputs, True, **kwargs)["logps"]
-            with self.precision():
+            with self._precision(base):
                 return type(base).forward(base, **kwargs | {"use_cache": False}).logits
 
         with evaluating(model), replaced_forward(base, both):
@@ -195,6 +240,10 @@ class Scorer:
                 f"{type(base).__name__} computes its logits in a way that neither this package nor TRL reproduces, so "
                 "DPO would train on wrong log-probabilities. Use a model whose head is one linear layer."
             )
+
+
+def _sample_pack() -> Pack:
+    return Pack([Group([np.arange(3, 11, dtype=np.int32)], [np.arange(1, 8)], [(0, 0)])])
 
 
 def _is_plain_lora(module: torch.nn.Module) -> bool:

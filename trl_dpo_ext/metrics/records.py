@@ -11,14 +11,7 @@ from ..parallel.ranks import Ranks
 from .bradley_terry import sigmoid
 from .table import table_metrics
 
-# How far one token's log-probability moves when only the order of floating-point sums changes, with room to spare.
-TOKEN_NOISE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
 PLACE = ("row", "chosen_index", "rejected_index", "prompt_id", "counted")
-
-
-def rounding_noise(tokens: np.ndarray, dtype: torch.dtype) -> np.ndarray:
-    """The largest change in a sum of log-probabilities that rounding alone explains."""
-    return TOKEN_NOISE.get(dtype, TOKEN_NOISE[torch.float32]) * np.sqrt(tokens)
 
 
 @dataclass
@@ -38,7 +31,7 @@ class Scored:
         )
         return policy, reference
 
-    def table(self, beta: float, dtype: torch.dtype) -> dict[str, np.ndarray]:
+    def table(self, beta: float, token_noise: float) -> dict[str, np.ndarray]:
         """The columns of the score table."""
         policy, reference = self.policy, self.reference
         columns = {
@@ -59,7 +52,7 @@ class Scored:
         table["probability"] = sigmoid(table["margin"])
         table["chosen_tokens"] = policy.chosen_lengths.numpy()
         table["rejected_tokens"] = policy.rejected_lengths.numpy()
-        table["tie_tolerance"] = beta * rounding_noise(table["chosen_tokens"] + table["rejected_tokens"], dtype)
+        table["tie_tolerance"] = beta * token_noise * np.sqrt(table["chosen_tokens"] + table["rejected_tokens"])
         return table | {name: self.place[name] for name in ("chosen_index", "rejected_index", "prompt_id")}
 
 

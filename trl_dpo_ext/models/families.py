@@ -6,6 +6,7 @@ This is a list and not a numerical probe: a hybrid that leaks between branches c
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 # Each has a test against one sequence at a time, at lengths past its window.
 TREE_FAMILIES = frozenset(
@@ -64,9 +65,21 @@ def why_no_tree(model: Any) -> str | None:
     return None
 
 
-def keeps_attention_scores(config: Any) -> bool:
-    """Whether attention is written out, so that its memory grows with the square of the length."""
-    return bool(getattr(config, "attn_logit_softcapping", None)) or config.model_type in ("gpt_oss", "deepseek_v3")
+def head_width(model: Any) -> int:
+    """Of one attention head's queries and keys, in a model that runs on the tree."""
+    config = language_model(model).config.get_text_config()
+    stated = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    return stated or config.hidden_size // config.num_attention_heads
+
+
+def fp32_attention(model: Any) -> list[tuple[str, Any]]:
+    """For each of a model's configs that asks for FlashAttention, which has no fp32: its stand-in, and the config."""
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    return [
+        ("sdpa" if m._supports_sdpa and not getattr(m.config, "attn_logit_softcapping", None) else "eager", m.config)
+        for m in models
+        if "flash" in (m.config._attn_implementation or "")
+    ]
 
 
 def position_limit(model: Any) -> int | None:

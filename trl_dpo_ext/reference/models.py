@@ -9,6 +9,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from ..engine.rounding import GAP, Dice, round_into
 from ..models.families import language_model
 from ..notices import notify
 from ..parallel.shards import assign, copy_model, local_part, part_like, whole
@@ -85,19 +86,23 @@ class SeparateModel:
             self.wrapped.empty_partition_cache()
 
     @torch.no_grad()
-    def update(self, shard_for: Callable[[str, Tensor], Tensor], weight: float = 1.0) -> None:
+    def update(self, shard_for: Callable[[str, Tensor], Tensor], weight: float = 1.0, dice: Dice | None = None) -> None:
         """Move each weight towards a new value, shard by shard."""
         self._release_gathered()
         _reshard(self.module)
         for name, parameter in self.module.named_parameters():
             shard = local_part(parameter).data
-            shard.lerp_(shard_for(name, parameter).to(shard), weight)
+            goal = shard_for(name, parameter).to(shard)
+            if dice is not None and shard.dtype in GAP:  # The nearest value would often be the old one.
+                round_into(shard, shard.float().lerp_(goal.float(), weight), dice)
+            else:
+                shard.lerp_(goal, weight)
 
-    def follow(self, policy: Any, weight: float) -> None:
+    def follow(self, policy: Any, weight: float, dice: Dice) -> None:
         """TR-DPO's update (arXiv 2404.09656)."""
         _reshard(policy)
         sources = dict(zip(self.shards(), policy.parameters(), strict=True))
-        self.update(lambda name, parameter: part_like(sources[name], parameter), weight)
+        self.update(lambda name, parameter: part_like(sources[name], parameter), weight, dice)
 
 
 def _reshard(model: torch.nn.Module) -> None:

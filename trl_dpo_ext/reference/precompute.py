@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
 
@@ -11,6 +12,14 @@ from ..data.collate import REFERENCE_KEYS
 from ..data.groups import ROW
 from ..engine.packing import Plan
 from .scores import Reference
+
+ROUNDED = "_ref_logps_rounded"  # A column that marks scores which were computed in half precision, for training.
+
+
+def without_rounded_scores(dataset: Any) -> Any:
+    """Evaluation computes its own: set against a policy in fp32, their rounding would count as a margin."""
+    columns = getattr(dataset, "column_names", None) or []
+    return dataset.remove_columns(list({ROUNDED, *REFERENCE_KEYS} & set(columns))) if ROUNDED in columns else dataset
 
 
 def with_reference_columns(
@@ -35,4 +44,5 @@ def with_reference_columns(
     columns = np.concatenate([scores[row] for row in dataset[ROW][:]]).T
     for key, values in zip(REFERENCE_KEYS, columns, strict=True):
         dataset = dataset.add_column(key, np.ascontiguousarray(values))
-    return dataset
+    rounded = reference.scorer.coarsest_dtype(reference.source.module) != torch.float32
+    return dataset.add_column(ROUNDED, np.ones(len(dataset), bool)) if rounded else dataset

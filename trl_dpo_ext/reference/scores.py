@@ -1,5 +1,6 @@
 """Gives each group its reference scores: from its own columns, from the store, or by running the reference once."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +12,9 @@ import torch
 from ..data.groups import Group, Pack, filler_group
 from ..engine.pairs import PairLogps
 from ..engine.scorer import Scorer, evaluating
-from ..metrics.records import rounding_noise
 from ..models.families import language_model, vocabulary_size
 from ..parallel.ranks import Ranks
-from ..tree.attention import on_device
+from ..tree.tensors import on_device
 from .fingerprint import UNREADABLE, digest, settings, tensor_digests
 from .models import EarlierAdapter, SeparateModel
 from .store import ScoreStore
@@ -32,7 +32,7 @@ class Reference:
     ) -> None:
         """`reusable` is False if a group's scores can change, as when the reference is synced."""
         self.source, self.scorer, self.ranks = source, scorer, ranks
-        self.forward: Callable[[Any, Pack], PairLogps] = lambda model, pack: scorer(model, pack, details=False)
+        self.forward: Callable[[Any, Pack], PairLogps] | None = None  # A subclass's own, in place of the scorer.
         config = language_model(source.module).config
         self.settings = settings(config)
         how = [precision, scorer.autocast, scorer.device.type, scorer.ld_alpha, scorer.coarsest_dtype(source.module)]
@@ -42,7 +42,26 @@ class Reference:
         # FSDP may load real weights on the first rank only.
         self._key, opaque, source.weights = ranks.gather((key, opaque, source.weights))[0]
         self._folder, self._marks = None if opaque else folder, self._current_marks()
-        self.store = ScoreStore(self._folder, self._key, ranks.writes_files) if reusable else None
+        self._reusable = reusable
+        self._open(self._key)
+
+    def _open(self, key: str) -> None:
+        self.store = ScoreStore(self._folder, key, self.ranks.writes_files) if self._reusable else None
+        self._store_key = key
+        self._in_fp32: Reference | None = None
+
+    def in_fp32(self, policy: Any) -> "Reference":
+        """The same model with scores of their own, for evaluation. Its scorer is the one to use for the policy too."""
+        if self.scorer.wide:
+            return self
+        if self._in_fp32 is None:
+            twin = copy.copy(self)
+            with self.source.active(policy) as model:
+                twin.scorer = self.scorer.widened(model)
+            if twin.scorer.wide:
+                twin._open(digest([self._store_key, "fp32", twin.scorer.kernels.split_products]))
+            self._in_fp32 = twin
+        return self._in_fp32
 
     def _current_marks(self) -> list[tuple[torch.dtype, int]]:
         return [(weight.dtype, weight._version) for weight in self.source.live_weights().values()]
@@ -55,7 +74,7 @@ class Reference:
         """Move to another key if weights that the user can reach were cast or overwritten. All ranks call this."""
         if self.store and any(self.ranks.gather(self._marks != self._current_marks())):
             key = digest([self._key, tensor_digests(self.source.live_weights().items())])
-            self.store = ScoreStore(self._folder, self.ranks.gather(key)[0], self.ranks.writes_files)
+            self._open(self.ranks.gather(key)[0])
             self.mark()
 
     def look_up(self, group: Group) -> bool:
@@ -79,7 +98,7 @@ class Reference:
             for slot in np.flatnonzero(needed).tolist():
                 pack = packs[slot]
                 part = pack if pack.tensors else replace(pack, groups=missing[slot] or [filler_group()])
-                scores = self.forward(model, part)
+                scores = self.forward(model, part) if self.forward else self.scorer(model, part, details=False)
                 results.append((part.groups, torch.stack([scores.chosen_logps, scores.rejected_logps], dim=1)))
         new = []
         for groups, logps in results:
@@ -116,12 +135,12 @@ def check_vocabulary(policy: Any, reference: Any, tokenizer: Any) -> None:
         )
 
 
-def disagreement(policy: PairLogps, reference: PairLogps, dtype: torch.dtype) -> float:
+def disagreement(policy: PairLogps, reference: PairLogps, token_noise: float) -> float:
     """The largest gap in log-probability between two models that should be equal, or 0 if rounding explains it."""
     gaps = torch.cat([policy.chosen_logps - reference.chosen_logps, policy.rejected_logps - reference.rejected_logps])
     counted = (policy.details["row_share"] > 0).repeat(2)
     gap = (gaps.detach().abs() * counted).cpu().numpy()
     lengths = torch.cat([policy.chosen_lengths, policy.rejected_lengths]).cpu().numpy()
     # Well above the noise, and for most answers: in a mixture of experts, rounding can send a token elsewhere.
-    beyond = gap > 3 * rounding_noise(lengths, dtype)
+    beyond = gap > 3 * token_noise * np.sqrt(lengths)
     return float(gap.max()) if 2 * beyond.sum() > counted.sum().item() else 0.0

@@ -10,20 +10,19 @@ from accelerate.utils import is_peft_model
 from trl.models import prepare_fsdp
 from trl.trainer.utils import create_model_from_path
 
-from ..compat.patch import attributes
 from ..config import option
 from ..data.prepare import Limits
-from ..engine.memory import choose_budget, free_bytes, pending_bytes
-from ..engine.packing import Budget
-from ..engine.scorer import HALF_DTYPES, Scorer
+from ..engine.kernels import settle
+from ..engine.scorer import Scorer
 from ..models import families
 from ..models.dropout import dropout_rates
 from ..models.families import language_model
 from ..notices import notify
-from ..parallel.ranks import Ranks
 from ..parallel.shards import gather_by_layer, inference_engine
 from ..reference.models import EarlierAdapter, SeparateModel
 from ..reference.scores import check_vocabulary
+
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def limits_of(models: list[Any], max_length: int | None, keep_end: bool = False) -> Limits:
@@ -59,20 +58,19 @@ def use_tree(models: list[Any], max_length: int | None, reason: str | None = Non
     return not reason
 
 
-def pack_budget(
-    model: Any, scorer: Scorer, ranks: Ranks, training: bool = False, recompute: bool | None = True, stage: int = 0
-) -> Budget:
-    """The same on every rank. `stage` is the ZeRO stage, or 3 under FSDP."""
-    config = language_model(model).config.get_text_config()
-    room = free_bytes(scorer.device)
-    if training:
-        room -= pending_bytes(model, scorer.autocast is not None, ranks.size if stage >= 2 else 1)
-    if recompute is None and (not scorer.tree or families.keeps_attention_scores(config)):
-        recompute = True  # Their activations are beyond the estimate.
-    itemsize = scorer.coarsest_dtype(model).itemsize if scorer.autocast else language_model(model).dtype.itemsize
-    options: dict[str, Any] = {"tree": scorer.tree, "recompute": recompute, "fewest": stage >= 2}
-    budget = choose_budget(config, min(ranks.gather(room)), scorer.device, itemsize, **options)
-    return replace(budget, multiple=scorer.pad_to_multiple_of or 1, sharded=stage > 0)
+def build_scorer(
+    models: list[Any], device: torch.device, tree: bool, pad_token_id: int, precision: str = "no", engine: bool = False
+) -> Scorer:
+    """`precision` is accelerate's mixed precision. Autocast applies it, unless an `engine` casts the weights."""
+    asked, own = HALF_DTYPES.get(precision), [language_model(model).dtype for model in models]
+    kernels = settle(device, asked or own[0], families.head_width(models[0]) if tree else None)
+    scorer = Scorer(device, tree, pad_token_id, None if engine else asked, kernels=kernels)
+    if device.type != "cpu" or kernels.bf16 or engine or precision == "fp16":
+        return scorer
+    half_weights = any(dtype.itemsize == 2 for dtype in own)
+    if asked or half_weights:
+        notify("this CPU has no bf16 instructions, so it computes in fp32: more precise, and many times faster.")
+    return replace(scorer, autocast=None, wide=half_weights)
 
 
 def starts_at_random(peft_config: Any) -> bool:
@@ -126,23 +124,27 @@ def place_reference(source: SeparateModel, accelerator: Any, args: Any) -> None:
     elif plugin is not None:
         if plugin.zero_stage == 3:
             raise ValueError("Under ZeRO-3 every model is sharded. Set `ref_sharding` to 'zero3' or 'offload'.")
-        # Like the engine, cast weights only: rotary frequencies in half precision would shift every position.
-        for parameter in source.module.to(accelerator.device).parameters():
-            parameter.data = parameter.data.to(HALF_DTYPES.get(accelerator.mixed_precision, parameter.dtype))
+        _cast_as_deepspeed_does(source.module, accelerator)
     elif accelerator.distributed_type == "FSDP":
         source.wrapped, source.owned = prepare_fsdp(source.module, accelerator), False
     elif not (getattr(source.module, "hf_device_map", None) or getattr(source.module, "is_quantized", False)):
         source.module.to(accelerator.device)
 
 
+def _cast_as_deepspeed_does(model: Any, accelerator: Any) -> None:
+    """Weights only: rotary frequencies in half precision would shift every position."""
+    for parameter in model.to(accelerator.device).parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(HALF_DTYPES.get(accelerator.mixed_precision, parameter.dtype))
+
+
 @contextmanager
-def before_the_engine(model: Any, accelerator: Any, scorer: Scorer) -> Iterator[None]:
+def before_the_engine(model: Any, accelerator: Any) -> Iterator[None]:
     """Lets a policy run before DeepSpeed's training engine exists, and leaves nothing in that engine's way."""
     plugin = accelerator.state.deepspeed_plugin
     if plugin.zero_stage < 3:
-        model.to(accelerator.device)
-        with attributes(scorer, autocast=HALF_DTYPES.get(accelerator.mixed_precision)):
-            yield
+        _cast_as_deepspeed_does(model, accelerator)
+        yield
         return
     engine = inference_engine(model, plugin)
     try:

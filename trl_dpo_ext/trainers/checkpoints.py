@@ -26,11 +26,17 @@ class CheckpointHooks(trl.DPOTrainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if resume_from_checkpoint is None:
+            self._keep_small_updates(resuming=False)
         if resume_from_checkpoint is not None and self._record is None:
             synced = self.args.sync_ref_model and self.state.global_step >= self.args.ref_model_sync_steps
             folder = Path(resume_from_checkpoint)
             checkpoints.check_unrecorded(folder, self._reference, self.model, self._implicit_reference, synced)
         return prepared
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self._keep_small_updates(resuming=True)  # First, or loading would round the optimizer's state.
+        super()._load_optimizer_and_scheduler(checkpoint)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         # Without its gather flag, ZeRO-3 saves no loadable weights; and before training there is no engine to ask.

@@ -9,14 +9,17 @@ import trl
 from datasets import Dataset, IterableDataset
 
 from ..compat.patch import attributes
+from ..config import option
 from ..data.check import DataCheck
 from ..data.collate import OWN_COLUMNS, PackCollator
 from ..data.groups import ROW
 from ..data.prepare import first_row, prepare
 from ..data.streams import as_many_on_every_rank, mark_repeats
+from ..engine.memory import scoring_budget
 from ..engine.packing import Plan
 from ..engine.reading import RowLoader, read_plans
 from ..notices import notify
+from ..reference.precompute import without_rounded_scores
 from ..scoring import note_unscored
 
 
@@ -38,6 +41,7 @@ class DataHooks(trl.DPOTrainer):
         return dataset
 
     def _prepared(self, dataset: Any, name: str) -> Any:
+        dataset = dataset if name == "train" else without_rounded_scores(dataset)
         row = first_row(dataset, name)
         if {"ref_chosen_logps", "ref_rejected_logps"} <= row.keys():
             if self.args.sync_ref_model:
@@ -103,7 +107,9 @@ class DataHooks(trl.DPOTrainer):
 
     def _plans(self, source: Any) -> Iterator[Plan]:
         loader = source if isinstance(source, torch.utils.data.DataLoader) else self._row_loader(source)
-        return read_plans(loader, self._ranks, self._pack_budget(), self._whole_batches)
+        scorer = self._scorer
+        budget = scoring_budget(scorer.device, scorer.tree, scorer.pad_to_multiple_of, scorer.sharded)
+        return read_plans(loader, self._ranks, budget.capped(option(self.args, "max_pack_tokens")), self._whole_batches)
 
 
 def named(datasets: Any) -> list[tuple[str, Any]]:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import trl
+from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from torch import Tensor
 from transformers import TrainerCallback
@@ -16,31 +18,36 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from .. import losses
 from ..compat.patch import attributes
-from ..config import DPOConfig, note_idle_options, option, recompute_setting, validate
+from ..config import AS_NEEDED, DPOConfig, avoid_emulated_bf16, note_idle_options, option, validate
 from ..data.collate import pack_of
-from ..data.groups import Pack
 from ..data.prepare import first_row
 from ..engine.allocator import reusing_memory
-from ..engine.memory import without_recomputation
-from ..engine.packing import Budget, plan
+from ..engine.casts import computing_with, layers_on_the_grid, rounded_weights
+from ..engine.memory import is_out_of_memory
+from ..engine.packing import Plan
 from ..engine.pairs import PairLogps
 from ..engine.reading import as_micro_batch
-from ..engine.scorer import Scorer, autocast_dtype
+from ..engine.rounding import Dice
 from ..legacy import overrides, refuse_old_hooks, refuse_old_options
 from ..metrics.advice import Advisor
 from ..metrics.records import Records, Scored, logged_metrics
 from ..models.dropout import dropout_rates, zeroed
+from ..models.families import language_model
 from ..models.restore import left_as_found, remove_fused_head
+from ..notices import notify
 from ..parallel.ranks import Ranks, check_launch
 from ..reference.models import SeparateModel
 from ..reference.scores import Reference, reference_logps
 from ..reference.store import store_folder
+from ..tree.attention import attending_with
 from . import assembly
 from .checkpoints import CheckpointHooks
 from .data import DataHooks, named
 from .evaluation import EvaluationHooks
+from .planner import Planner, explaining_lack_of_memory, sharding_of
 from .reference import ReferenceHooks, SyncReference
 from .step import Step, mark_padding_rows, not_finite
+from .updates import dither_zero_masters, keep_small_updates
 
 
 class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
@@ -72,6 +79,8 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         if args is None:
             args = DPOConfig(f"{Path(model if isinstance(model, str) else model.name_or_path).name}-DPO")
         validate(args, own_loss=self._overrides("dpo_loss", "compute_loss"))
+        if args.deepspeed_plugin is None:  # A plain `trl.DPOConfig` has not seen to it. DeepSpeed's config is final.
+            avoid_emulated_bf16(args)
         given = [] if train_dataset is None else [("train", train_dataset)]
         samples = [first_row(dataset, name) for name, dataset in given + named(eval_dataset)]
         # TRL looks at one row, to tell text from images.
@@ -96,7 +105,8 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         self.precompute_ref_logps = args.precompute_ref_log_probs
         self._ranks = Ranks(args.process_index, args.world_size, self.accelerator.is_local_main_process)
         self._records, self._step = Records(), Step()
-        self._budget: Budget | None = None
+        self._planner: Planner | None = None
+        self._update_note = ""
         self._advisor, self._runnable = Advisor(), False
         if given:
             assembly.unfreeze_if_frozen(self.model)
@@ -132,20 +142,43 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         if self._step.started:
             self._step = Step()
         self._step.batches.append(as_micro_batch(inputs))
-        total = torch.zeros((), device=self.args.device)
         if not self.accelerator.sync_gradients:
-            return total
+            return torch.zeros((), device=self.args.device)
         self._step.started = True
         mark_padding_rows(self._step.batches[-1], self.accelerator)
-        self._budget = self._budget or self._pack_budget(training=True)
+        planner = self._planner = self._planner or self._new_planner()
         coupled = self.aux_loss_enabled or losses.couples_pairs(self.loss_types, self.use_weighting)
-        step = plan(self._step.batches, self._ranks, self._budget, keep_batches=self._whole_batches or coupled)
+        batches, keep_batches = self._step.batches, self._whole_batches or coupled
+        step = planner.plan(batches, keep_batches, self.accelerator.optimizer_step_was_skipped)
         self._total_train_tokens += step.tokens
         self._reference.fill(step.packs, self.model)
+        records = len(self._records.parts)
+        while True:
+            try:
+                return self._backward_through(model, step, planner)
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self._can_redo_step):
+                    raise
+                cause = str(error)  # The error itself would keep the activations alive.
+            del self._records.parts[records:], self._step.losses[:]
+            model.zero_grad()
+            clear_device_cache(garbage_collection=True)
+            if (smaller := planner.smaller(step, batches, keep_batches)) is None:
+                raise torch.OutOfMemoryError(cause)
+            step = smaller
+
+    def _backward_through(self, model: Any, step: Plan, planner: Planner) -> Tensor:
+        total = torch.zeros((), device=self.args.device)
+        # The same dice in every step, so that the rounded model changes only as far as the weights do.
+        copies = rounded_weights(self._layers_on_the_grid, self._scorer.autocast, Dice(self.args.seed))
         for pack in step.packs:
             # Trainer divides a micro-batch's mean loss by this. Ranks average their gradients.
             divisor = step.rows / (pack.rows * self._ranks.size) if pack.rows else math.inf
-            with self._accumulating(model, pack, pack is step.packs[-1], divisor):
+            with (
+                self._accumulating(model, pack is step.packs[-1], divisor),
+                planner.recomputing(pack),
+                computing_with(copies),
+            ):
                 total += super().training_step(model, pack.as_batch())
         return total
 
@@ -184,19 +217,26 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         return pair_losses
 
     @contextmanager
-    def _accumulating(self, model: Any, pack: Pack, last: bool, divisor: float) -> Iterator[None]:
+    def _accumulating(self, model: Any, last: bool, divisor: float) -> Iterator[None]:
         state = self.accelerator.gradient_state
         state._set_sync_gradients(last)
         # Without a sync, FSDP would hold whole gradients.
         syncs = last or self.is_deepspeed_enabled or self.is_fsdp_enabled or state.plugin_kwargs.get("sync_each_batch")
-        keeps_activations = recompute_setting(self.args) is None and not pack.recompute
         with (
             nullcontext() if syncs else self.accelerator.no_sync(model),
-            without_recomputation(self.model) if keeps_activations else nullcontext(),
+            self._as_in_training(),
+            attributes(self, current_gradient_accumulation_steps=divisor),
+        ):
+            yield
+
+    @contextmanager
+    def _as_in_training(self) -> Iterator[None]:
+        config = language_model(self.model).config.get_text_config()
+        with (
             zeroed(self._dropout),
             # A subclass may call parts of the model outside autocast.
             nullcontext() if self._batch_hooks else self._scorer.without_adapter_casts(self.model),
-            attributes(self, current_gradient_accumulation_steps=divisor),
+            attending_with(config._attn_implementation, config),
         ):
             yield
 
@@ -215,17 +255,19 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
             resume_from_checkpoint = str(resume_from_checkpoint)
             self._resume(Path(resume_from_checkpoint))
         try:
-            with left_as_found(self.model), reusing_memory(self.args.device):
+            with left_as_found(self.model), reusing_memory(self.args.device), explaining_lack_of_memory(self.args):
                 return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._step, self.is_in_train = Step(), False
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
-        self._records, self._step, self._budget = Records(), Step(), None
+        self._records, self._step, self._planner = Records(), Step(), None
         return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         self._settle_reference()
+        if self._planner is not None:
+            self._planner.look_again()
         super()._run_epoch(*args, **kwargs)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -235,7 +277,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         super().log(logs, start_time)
 
     def _table_of(self, scored: Scored) -> dict[str, np.ndarray]:
-        return scored.table(self.beta, self._scorer.coarsest_dtype(self.model))
+        return scored.table(self.beta, self._scorer.token_noise(self.model))
 
     def _metrics_of(self, scored: Scored, training: bool = False) -> dict[str, float]:
         table, steps = self._table_of(scored), self.state.max_steps
@@ -258,20 +300,27 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         self._limits = assembly.limits_of(models, args.max_length, args.truncation_mode == "keep_end")
         self._dropout = dropout_rates(self.model) if args.disable_dropout else []
         reason = assembly.why_padded_in_training(self.model, args, self._is_vision_dataset)
-        self._scorer = Scorer(
-            accelerator.device,
-            assembly.use_tree(models, args.max_length, reason),
-            self._tokenizer.pad_token_id,
-            autocast_dtype(accelerator.mixed_precision, accelerator.device) if accelerator.native_amp else None,
-            self.ld_alpha,
-            pad_to_multiple_of,
-            self.aux_loss_enabled,
+        tree, pad_token_id = assembly.use_tree(models, args.max_length, reason), self._tokenizer.pad_token_id
+        mixed = accelerator.mixed_precision, not accelerator.native_amp
+        self._scorer = replace(
+            assembly.build_scorer(models, accelerator.device, tree, pad_token_id, *mixed),
+            ld_alpha=self.ld_alpha,
+            pad_to_multiple_of=pad_to_multiple_of,
+            router_load=self.aux_loss_enabled,
+            sharded=self.is_deepspeed_enabled or self.is_fsdp_enabled,
         )
         # These hooks are written for TRL's micro-batches and their tensors, so they get those.
         self._batch_hooks = self._overrides("concatenated_forward", "compute_loss", "prediction_step")
+        # A subclass may run an adapter's reference in the middle of a pass, on the same layers.
+        own_casts = not (self._scorer.sharded or (self._batch_hooks and source.module is self.model))
+        autocast = self._scorer.autocast
+        self._layers_on_the_grid = layers_on_the_grid(self.model, autocast) if autocast and own_casts else []
         fixed_shape = assembly.why_shape_matters(models, args.max_length) is not None
         # Some optimizers update in every backward pass, and a search for the batch size needs it to bound memory.
-        per_batch = args.auto_find_batch_size or args.optim.endswith(("layerwise", "lomo")) or args.neftune_noise_alpha
+        self._updates_in_backward = args.optim.endswith(("layerwise", "lomo"))
+        per_batch = args.auto_find_batch_size or self._updates_in_backward or args.neftune_noise_alpha
+        # Other ranks would wait for this one, and an update cannot be taken back.
+        self._can_redo_step = self._ranks.size == 1 and not (self._scorer.sharded or self._updates_in_backward)
         self._whole_batches = bool(self._batch_hooks or fixed_shape or per_batch)
         own_forward = self._overrides("concatenated_forward")
         reusable = not (args.sync_ref_model or fixed_shape or own_forward)
@@ -288,12 +337,28 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         if args.sync_ref_model:
             self.add_callback(SyncReference(source))
 
-    def _pack_budget(self, training: bool = False) -> Budget:
-        plugin = self.accelerator.state.deepspeed_plugin
-        stage = plugin.zero_stage if plugin else 3 * self.is_fsdp_enabled
-        recompute = recompute_setting(self.args) if training else True
-        budget = assembly.pack_budget(self.model, self._scorer, self._ranks, training, recompute, stage)
-        return budget.capped(option(self.args, "max_pack_tokens"))
+    def _keep_small_updates(self, resuming: bool) -> None:
+        seed = self.args.seed
+        if self.is_deepspeed_enabled:
+            if not resuming:
+                dither_zero_masters(self.model, seed)
+        elif self._updates_in_backward:
+            if any(weight.requires_grad and weight.element_size() == 2 for weight in self.model.parameters()):
+                notify("this optimizer updates half-precision weights by itself, and loses small updates. Use fp32.")
+        elif way := keep_small_updates(self.optimizer, self._ranks, seed, lambda: self.state.global_step):
+            self._update_note = f" Half-precision weights learn through {way}."
+
+    def _new_planner(self) -> Planner:
+        return Planner(
+            self.model,
+            self._scorer,
+            self._ranks,
+            sharding_of(self.accelerator, self.model, self.deepspeed),
+            self._as_in_training,
+            recompute_all=self.args.activation_checkpointing != AS_NEEDED,
+            max_tokens=option(self.args, "max_pack_tokens"),
+            note=self._update_note,
+        )
 
 
 @contextmanager

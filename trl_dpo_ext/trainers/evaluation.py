@@ -33,15 +33,18 @@ class EvaluationHooks(trl.DPOTrainer):
             if not (self.is_in_train or self._runnable):
                 stack.enter_context(attributes(self, _runnable=True))
                 if self.is_deepspeed_enabled and self.deepspeed is None:
-                    stack.enter_context(assembly.before_the_engine(self.model, self.accelerator, self._scorer))
+                    stack.enter_context(assembly.before_the_engine(self.model, self.accelerator))
                 elif self.is_fsdp_enabled or self.args.bf16_full_eval or self.args.fp16_full_eval:
                     with left_as_found(self.model):  # With no batches, this only shards or casts the model.
                         Trainer.evaluation_loop(self, [], "Evaluation")
                 self._reference.refresh()
+            stack.enter_context(self._in_evaluation_precision())
             self.model.eval()
             if callable(getattr(self.optimizer, "eval", None)):
                 self.optimizer.eval()
             yield
+        if self._planner is not None:  # The reference may be back in memory.
+            self._planner.look_again()
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Any:
         if not (eval_dataset is None or isinstance(eval_dataset, str | dict)):
@@ -121,7 +124,7 @@ class EvaluationHooks(trl.DPOTrainer):
 
     @torch.no_grad()
     def _outputs(self, batch: dict[str, Any]) -> Any:
-        with self._scorer.precision():
+        with self.accelerator.autocast():
             return self.model(**self._prepare_inputs(model_inputs(batch)), use_cache=False)
 
     def _logits(self, batch: dict[str, Any]) -> Tensor:

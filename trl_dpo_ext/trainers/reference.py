@@ -1,5 +1,7 @@
 """When the reference runs, is checked, and leaves memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,9 +11,11 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import TrainerCallback
 
+from ..compat.patch import attributes
 from ..data.collate import pack_of
 from ..data.groups import Pack
 from ..engine.pairs import PairLogps
+from ..engine.rounding import Dice
 from ..engine.scorer import evaluating
 from ..reference.models import SeparateModel
 from ..reference.precompute import with_reference_columns
@@ -40,32 +44,51 @@ class ReferenceHooks(trl.DPOTrainer):
         logps = torch.from_numpy(np.concatenate([group.reference for group in pack.groups])).to(self.args.device)
         return logps[:, 0], logps[:, 1]
 
+    @contextmanager
+    def _in_evaluation_precision(self) -> Iterator[None]:
+        """fp32 for policy and reference alike, unless the user asked for half precision."""
+        reference, models = self._reference, (self.model, self._reference.source.module)
+        rounds = any(self._scorer.coarsest_dtype(model) != torch.float32 for model in models)
+        if rounds and not (self.args.bf16_full_eval or self.args.fp16_full_eval):
+            reference = reference.in_fp32(self.model)
+        with attributes(self, _reference=reference, _scorer=reference.scorer):
+            yield
+
+    def _precision_for(self, dataset_name: str) -> Any:
+        return nullcontext() if dataset_name == "train" else self._in_evaluation_precision()
+
+    def _precomputed(self, dataset: Any, name: str) -> Any:
+        with self._precision_for(name):
+            return with_reference_columns(dataset, name, self._plans, self._reference, self.model)
+
+    def _has_scores(self, dataset: Dataset, name: str) -> bool:
+        with self._precision_for(name):
+            groups = (group for batch in self._row_loader(dataset) for group in batch["pack"].groups)
+            return all(self._ranks.gather(self._reference.knows(groups)))
+
     def _settle_reference(self) -> None:
         """Score up front if asked to, and free the second model once no row is left for it to score."""
         if self.args.precompute_ref_log_probs:
-            self._map_datasets(
-                lambda d, name: with_reference_columns(d, name, self._plans, self._reference, self.model)
-            )
+            self._map_datasets(self._precomputed)
         source = self._reference.source
-        evaluated = self.args.eval_strategy != "no" or self.train_dataset is None
-        datasets = [self.train_dataset, *(dataset for _, dataset in named(self.eval_dataset) if evaluated)]
-        datasets = [dataset for dataset in datasets if dataset is not None]
+        datasets = [] if self.train_dataset is None else [(self.train_dataset, "train")]
+        if self.args.eval_strategy != "no" or not datasets:
+            datasets += [(dataset, "eval") for _, dataset in named(self.eval_dataset)]
         parkable = isinstance(source, SeparateModel) and source.owned and not (source.parked or self._batch_hooks)
-        if parkable and datasets and all(isinstance(dataset, Dataset) for dataset in datasets):
-            groups = (group for d in datasets for batch in self._row_loader(d) for group in batch["pack"].groups)
-            if all(self._ranks.gather(self._reference.knows(groups))):
-                source.park(self.args.output_dir)
+        tables = bool(datasets) and all(isinstance(dataset, Dataset) for dataset, _ in datasets)
+        if parkable and tables and all(self._has_scores(dataset, name) for dataset, name in datasets):
+            source.park(self.args.output_dir)
 
     def _check_start(self, pack: Pack, policy: PairLogps, reference: PairLogps) -> None:
         """Before the first update, a reference that was taken from the policy must agree with it."""
         if not self._at_start:
             return
         self._at_start = False
-        dtype = self._scorer.coarsest_dtype(self.model)
-        if any(self._ranks.gather(disagreement(policy, reference, dtype))):
+        noise = self._scorer.token_noise(self.model)
+        if any(self._ranks.gather(disagreement(policy, reference, noise))):
             with torch.no_grad(), evaluating(self.model):  # Dropout and noise are allowed to differ.
                 policy = self._forward(self.model, pack.as_batch())
-            if gap := max(self._ranks.gather(disagreement(policy, reference, dtype))):
+            if gap := max(self._ranks.gather(disagreement(policy, reference, noise))):
                 raise RuntimeError(
                     f"Before any update, the log-probabilities of policy and reference differ by up to {gap:.3g}. "
                     "The model has changed since the trainer was built, or differs between ranks. Build the trainer "
@@ -79,4 +102,4 @@ class SyncReference(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         if state.global_step % args.ref_model_sync_steps == 0:
-            self.source.follow(model, args.ref_model_mixup_alpha)
+            self.source.follow(model, args.ref_model_mixup_alpha, Dice(args.seed, -state.global_step))

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,26 +15,30 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from transformers import AttentionInterface
 
-from ..notices import notify
-from .build import Tree, build_tree
+from ..compat.ops import efficient_attention
+from .build import Tree
+from .tensors import gather, on_device
 
 NAME = "prefix_tree"
 # cuDNN builds a plan for each new shape, and every run has a new shape.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+WIDEST_HEAD = 256  # That FlashAttention takes.
 
 
-@torch.compiler.disable
-def on_device(array: Any, device: torch.device) -> Tensor:
-    tensor = torch.as_tensor(array)
-    # A copy from pageable memory may wait for the work that the GPU has queued.
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+@dataclass(frozen=True)
+class AttentionKernels:
+    """Which ways to attend are open. One SDPA call for each run always is."""
+
+    flash: bool = False  # All runs in one call, in half precision.
+    efficient: bool = False  # All runs in one call, in fp32 and without gradients.
+    always_fp32: bool = False  # For a device that gains nothing from rounding queries and keys.
 
 
 class Layout:
     """A tree as attention needs it. What is derived from it is built once and serves every layer."""
 
-    def __init__(self, tree: Tree) -> None:
-        self.runs = tree.runs
+    def __init__(self, tree: Tree, kernels: AttentionKernels) -> None:
+        self.runs, self.kernels = tree.runs, kernels
         self.query_lengths = [length for length, _ in tree.runs]
         self.calls = 0
         self._cache: dict[tuple[Any, ...], Any] = {}
@@ -94,7 +100,7 @@ def attend_by_run(
     """One call for each run. All tensors have the shape (nodes, heads, width)."""
     nodes, key_lengths, _ = layout.keys(window, k.device)
     # One gather and one split: the backward pass of a slice would allocate the whole row for every run.
-    keys, values = (_one_per_query(x.index_select(0, nodes), q).split(key_lengths) for x in (k, v))
+    keys, values = (_one_per_query(gather(x, nodes), q).split(key_lengths) for x in (k, v))
     outputs = []
     with sdpa_kernel(BACKENDS):
         for run in zip(q.split(layout.query_lengths), keys, values, strict=True):
@@ -107,18 +113,27 @@ def attend_by_run(
     return torch.cat(outputs)
 
 
+def _widened(x: Tensor, width: int) -> Tensor:
+    return F.pad(x, (0, width - x.size(-1))) if x.size(-1) < width else x
+
+
 def attend_at_once(q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float, window: int | None) -> Tensor:
-    """One variable-length FlashAttention call for all runs."""
+    """One variable-length call for all runs: FlashAttention, or in fp32 the memory-efficient kernel."""
     nodes, key_lengths, offsets = layout.keys(window, k.device)
-    k, v = k.index_select(0, nodes), v.index_select(0, nodes)
+    longest, own_width = (max(layout.query_lengths), max(key_lengths)), v.size(-1)
+    # The kernels want one width, a multiple of 8. Zeros add nothing to a score or to an output.
+    width = 8 * math.ceil(max(q.size(-1), own_width) / 8)
+    q, k, v = (_widened(x, width) for x in (q, gather(k, nodes), gather(v, nodes)))
+    if q.dtype == torch.float32:
+        k, v = _one_per_query(k, q), _one_per_query(v, q)
+        return efficient_attention(q, k, v, offsets, longest, scale, window)[..., :own_width]
     options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
     if _takes_grouped_queries(varlen.varlen_attn):
         options["enable_gqa"] = True
     else:
         k, v = _one_per_query(k, q), _one_per_query(v, q)
-    longest = max(layout.query_lengths), max(key_lengths)
     output: Any = varlen.varlen_attn(q.contiguous(), k, v, offsets[0], offsets[1], *longest, **options)
-    return output
+    return output[..., :own_width]
 
 
 @functools.cache
@@ -126,28 +141,10 @@ def _takes_grouped_queries(kernel: Any) -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters
 
 
-@functools.cache
-def kernel_agrees(device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, ...], windowed: bool) -> bool:
-    """Whether the variable-length kernel runs here and gives the outputs and gradients of the plain path."""
-    prefix = np.arange(9, dtype=np.int32)
-    tree = build_tree([np.concatenate([prefix[:cut], prefix + 10 * cut]) for cut in (0, 3, 9)])
-    generator = torch.Generator().manual_seed(0)
-    results = []
-    try:
-        # The identity hooks keep these tensors out of the activation checkpoint that may be recording.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
-            inputs = [torch.randn(len(tree.tokens), *shape, generator=generator) for shape in shapes]
-            q, k, v = (x.to(device, dtype).requires_grad_() for x in inputs)
-            for attend in (attend_by_run, attend_at_once):
-                output = attend(q, k, v, Layout(tree), 0.5 * q.size(-1) ** -0.5, 5 if windowed else None)
-                results.append([output, *torch.autograd.grad(output.float().square().sum(), (q, k, v))])
-        if all((a - b).float().norm() < 0.03 * a.float().norm() for a, b in zip(*results, strict=True)):
-            return True
-        cause = "its results differ"
-    except (RuntimeError, TypeError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-    notify(f"attention runs through SDPA, as the variable-length kernel failed its check: {cause}")
-    return False
+def _has_one_call_kernel(q: Tensor, kernels: AttentionKernels) -> bool:
+    if q.dtype == torch.float32:
+        return kernels.efficient and not torch.is_grad_enabled()
+    return kernels.flash and q.element_size() == 2 and q.size(-1) <= WIDEST_HEAD
 
 
 @torch.compiler.disable
@@ -172,25 +169,25 @@ def tree_attention(
         raise RuntimeError("The prefix tree cannot apply attention dropout. Call `model.eval()` first.")
     tree_layout.calls += 1
     # Under autocast the rotary embedding leaves queries and keys in fp32, while values are in half precision.
-    # A CPU has no flash kernel to gain from rounding them, so it attends in fp32.
-    on_cpu = query.device.type == "cpu"
-    dtype = torch.promote_types(value.dtype, torch.float32) if on_cpu else value.dtype
+    dtype = torch.promote_types(value.dtype, torch.float32) if tree_layout.kernels.always_fp32 else value.dtype
     q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
     scale = q.size(-1) ** -0.5 if scaling is None else scaling
-    eligible = q.is_cuda and q.element_size() == 2 and not softcap and s_aux is None
-    if eligible and kernel_agrees(q.device, q.dtype, (q.shape[1:], k.shape[1:], v.shape[1:]), bool(sliding_window)):
-        return attend_at_once(q, k, v, tree_layout, scale, sliding_window)[None], None
     with torch.autocast(q.device.type, enabled=False):
-        return attend_by_run(q, k, v, tree_layout, scale, sliding_window, softcap, s_aux)[None].to(value.dtype), None
+        if _has_one_call_kernel(q, tree_layout.kernels) and not softcap and s_aux is None:
+            output = attend_at_once(q, k, v, tree_layout, scale, sliding_window)
+        else:
+            output = attend_by_run(q, k, v, tree_layout, scale, sliding_window, softcap, s_aux)
+    return output[None].to(value.dtype), None
 
 
 AttentionInterface.register(NAME, tree_attention)
 
 
 @contextmanager
-def switched_to_tree(config: Any) -> Iterator[None]:
+def attending_with(name: str, config: Any) -> Iterator[None]:
+    """At its end the config has its own attention again, even if a backward pass inside it failed."""
     own = config._attn_implementation_internal
-    config._attn_implementation_internal = NAME
+    config._attn_implementation_internal = name
     try:
         yield
     finally:

@@ -1,0 +1,180 @@
+"""Keeps the size of packs in line with the memory, over a whole run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch.nn import Module
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..data.groups import Group, Pack
+from ..engine import memory
+from ..engine.activations import LENGTHS, Activations, keeping, measure
+from ..engine.memory import Room, Sharding
+from ..engine.packing import Budget, Plan, plan
+from ..engine.scorer import Scorer
+from ..models.families import language_model, vocabulary_size
+from ..notices import notify
+from ..parallel.ranks import Ranks
+
+SHRINK = 0.7  # After running out of memory, packs get this share of the room that they had.
+WHAT_TO_CHANGE = (
+    "Lower `max_length`, load the model in bf16, train a LoRA adapter, use `optim='adamw_8bit'`, set "
+    "`precompute_ref_log_probs=True` so that the reference leaves memory, or shard with ZeRO-3."
+)
+
+
+def sharding_of(accelerator: Accelerator, model: Module, engine: Any) -> Sharding:
+    """`engine` is DeepSpeed's, or None."""
+    sizes = {weight: getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters()}
+    ranks, total = accelerator.num_processes, sum(sizes.values())
+    if accelerator.distributed_type == "FSDP":
+        layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        each = [sum(sizes[weight] for weight in layer.parameters()) for layer in layers]
+        # What lies outside the layers stays gathered, beside two layers; and all of that has whole gradients.
+        return Sharding(3, 1 / ranks, 2 * (total - sum(each) + 2 * max(each, default=0)))
+    if engine is None:
+        return Sharding()
+    stage = engine.zero_optimization_stage()
+    buckets = engine.zero_reduce_bucket_size() * (2 if engine.zero_overlap_comm() else 1)
+    if stage == 3:  # It has set aside its share of the gradients and its bucket already.
+        return Sharding(3, 0, min(int(engine.zero_max_live_parameters()), total))
+    share = 1 if stage < 2 else 0 if engine.zero_cpu_offload() else 1 / ranks
+    return Sharding(stage, share, int(buckets))
+
+
+class Planner:
+    """Cuts each step into packs that fit. All ranks must call its methods together.
+
+    Args:
+        model: The policy, with activation checkpointing set up as it is in training.
+        as_in_training: The context in which training runs the model.
+        recompute_all: The user asked for activation checkpointing, so it is not left to the memory.
+        max_tokens: The user's cap on a pack.
+        note: What else the log line should say.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        scorer: Scorer,
+        ranks: Ranks,
+        sharding: Sharding,
+        as_in_training: Callable[[], Any],
+        recompute_all: bool = False,
+        max_tokens: int | None = None,
+        note: str = "",
+    ) -> None:
+        self.model, self.scorer, self.ranks, self.sharding = model, scorer, ranks, sharding
+        self.as_in_training, self.recompute_all, self.max_tokens = as_in_training, recompute_all, max_tokens
+        self.note = note
+        self._steps, self._has_optimizer_state = 0, False
+        self._share = memory.SAFETY
+        self._layers: list[Module] = []
+        self._measured: dict[bool, Activations] = {}  # For the tree, and for the padded layout.
+        self._budgets: dict[bool, Budget] = {}
+        self._announced = ""
+
+    def plan(self, batches: Sequence[Pack], keep_batches: bool, last_update_skipped: bool = False) -> Plan:
+        if not self._has_optimizer_state:  # The first update allocates it.
+            self.look_again()
+            self._has_optimizer_state = self._steps > 0 and not last_update_skipped
+        self._steps += 1
+        tree = self._runs_as_tree(batches)
+        if tree not in self._budgets:
+            self._budgets[tree] = self.budget(tree)
+            self._announce(self._budgets[tree])
+        return plan(batches, self.ranks, self._budgets[tree], keep_batches)
+
+    def _runs_as_tree(self, batches: Sequence[Pack]) -> bool:
+        if not self.scorer.tree:
+            return False
+        own = {key for batch in batches if batch.verbatim for key in batch.tensors}
+        keys = set().union(*self.ranks.gather(own))
+        if keys and False not in self._measured:
+            notify(f"using the padded layout, because the collator's batches must stay as they are: {sorted(keys)}.")
+        return not keys
+
+    def look_again(self) -> None:
+        """Something large has come or gone: optimizer state, or the reference."""
+        self._budgets.clear()
+
+    @contextmanager
+    def recomputing(self, pack: Pack) -> Iterator[None]:
+        # The last layers are kept, since the backward pass frees them before it recomputes anything.
+        with keeping(self._layers[pack.recomputed :]):
+            yield
+
+    def smaller(self, failed: Plan, batches: Sequence[Pack], keep_batches: bool) -> Plan | None:
+        """A plan for the same batches that takes less memory, if there is one. Later steps stay as careful."""
+        while self._share > 1e-6:
+            self._share *= SHRINK
+            self.look_again()
+            step = plan(batches, self.ranks, self.budget(self._runs_as_tree(batches)), keep_batches)
+            if _outline(step) != _outline(failed):
+                notify("memory ran out, so the step starts again in smaller packs, or with more layers recomputed.")
+                return step
+        return None
+
+    def budget(self, tree: bool) -> Budget:
+        """From the memory that is free now."""
+        if tree not in self._measured:
+            self._measured[tree] = self._measure(tree)
+        activations, device = self._measured[tree], self.scorer.device
+        self._layers = activations.layers
+        pending = memory.pending_bytes(self.model, self.scorer.autocast is not None, self.sharding)
+        if self.sharding.stage:  # Shards may wait in host memory, but all work is done on the one device.
+            pending = {device: sum(pending.values())}  # type: ignore[assignment]
+        left = {place: memory.free_bytes(place) - pending.get(place, 0) for place in activations.costs}
+        capacities = np.min(self.ranks.gather(Room(left, self._share).capacities(activations)), axis=0)
+        # From stage 2 on, each pack costs a round of communication.
+        budget = memory.training_budget(capacities, device, self.recompute_all, fewest_packs=self.sharding.stage >= 2)
+        key_cost = memory.key_cost(activations.costs.values())
+        layout = {"tree": tree, "multiple": self.scorer.pad_to_multiple_of or 1, "sharded": self.sharding.stage > 0}
+        return replace(budget, key_cost=key_cost, **layout).capped(self.max_tokens)  # type: ignore[arg-type]
+
+    def _measure(self, tree: bool) -> Activations:
+        config, device = language_model(self.model).config.get_text_config(), self.scorer.device
+        length = next(n for n in LENGTHS if n < (getattr(config, "max_position_embeddings", None) or np.inf))
+        # The tree leaves out a sequence's last token, which predicts nothing.
+        tokens = np.full(length + (tree and not self.scorer.router_load), vocabulary_size(self.model) // 2, np.int32)
+        pack = Pack([Group([tokens], [np.arange(1, len(tokens))], [(0, 0)])])
+        scorer = replace(self.scorer, tree=tree, pad_to_multiple_of=None)
+        self.model.train()
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):  # noqa: SIM117
+            with self.as_in_training():
+                return measure(self.model, lambda: scorer(self.model, pack, details=False), length)
+
+    def _announce(self, budget: Budget) -> None:
+        recomputed = f"{budget.recomputed(budget.target)} of {len(self._layers)} layers" if self._layers else "no layer"
+        if budget.target:
+            line = f"packs of about {budget.target:,} tokens, with {recomputed} recomputed.{self.note}"
+        else:
+            line = f"too little memory is free, so rows run one at a time, with {recomputed} recomputed.{self.note}"
+        if line != self._announced:
+            notify(line)
+        self._announced = line
+
+
+def _outline(step: Plan) -> list[tuple[int, int]]:
+    return [(len(pack.groups), pack.recomputed) for pack in step.packs]
+
+
+@contextmanager
+def explaining_lack_of_memory(args: Any) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not memory.is_out_of_memory(error):
+            raise
+        first = (
+            "" if args.activation_checkpointing else "Leave `activation_checkpointing` unset. If that is not enough: "
+        )
+        if args.world_size > 1:
+            first += "Set `max_pack_tokens` below the size of packs in the log. If that is not enough: "
+        cause = str(error).partition("\n")[0]
+        raise torch.OutOfMemoryError(f"Training does not fit in memory. {first}{WHAT_TO_CHANGE}\n{cause}") from error
