@@ -152,3 +152,10 @@ def test_a_synced_reference_follows_small_changes(gpu):
     trainer = trained(reference, bf16=True, **sync)
     policy_moved, moved = (tiny.weights(m.requires_grad_()) - start for m in (trainer.model, trainer.ref_model))
     assert (moved @ policy_moved / (policy_moved @ policy_moved)).item() == pytest.approx(0.25, abs=0.05)
+
+
+def test_under_autocast_a_synced_reference_is_seen_to_follow(gpu):
+    sync = {"sync_ref_model": True, "ref_model_sync_steps": 5, "ref_model_mixup_alpha": 1.0, "max_steps": 6}
+    losses = [log["loss"] for log in trained(stored_in_bf16().float(), bf16=True, **sync).state.log_history[:6]]
+    assert losses[4] < math.log(2) - 1e-3
+    assert losses[5] == pytest.approx(math.log(2), abs=1e-5)

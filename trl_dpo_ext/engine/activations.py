@@ -59,9 +59,9 @@ class _Meter:
         self.inputs: dict[Module, tuple[torch.device, int]] = {}
         self.saved: dict[torch.device, dict[Module | None, np.ndarray]] = defaultdict(dict)
 
-    def enter(self, layer: Module, args: tuple[Any, ...]) -> None:
-        self.layer = layer
-        self.inputs[layer] = args[0].device, args[0].nbytes // self.length
+    def enter(self, layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        hidden = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        self.layer, self.inputs[layer] = layer, (hidden.device, hidden.nbytes // self.length)
 
     def leave(self, *_: Any) -> None:
         self.layer = None
@@ -97,7 +97,7 @@ def measure(model: Module, forward: Callable[[], object], length: int) -> Activa
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     with ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(meter.enter))
+            stack.enter_context(layer.register_forward_pre_hook(meter.enter, with_kwargs=True))
             stack.enter_context(layer.register_forward_hook(meter.leave))
         stack.enter_context(keeping(layers))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(meter.count, lambda nothing: nothing))

@@ -17,23 +17,32 @@ from .rounding import Dice, round_into
 
 
 @torch.no_grad()
-def layers_on_the_grid(model: torch.nn.Module, dtype: torch.dtype) -> list[Any]:
-    """The trainable linear layers whose fp32 weights came from half precision. Any others round at random already."""
+def layers_on_the_grid(model: torch.nn.Module, dtype: torch.dtype) -> list[str]:
+    """The trainable linear layers whose fp32 weights came from half precision.
+
+    In any others, some weights lie close to the next value, so autocast's own rounding shows a move on average.
+    """
 
     def on_the_grid(weight: Any) -> bool:
-        trained = weight.requires_grad and weight.dtype == torch.float32 and not weight.is_meta and bool(weight.any())
-        return trained and any(torch.equal(weight, weight.to(half).float()) for half in {dtype, torch.bfloat16})
+        if not weight.requires_grad or weight.dtype != torch.float32 or weight.is_meta:
+            return False
+        rows = weight[:: max(len(weight) // 16, 1)]
+        return bool(rows.any()) and any(torch.equal(rows, rows.to(half).float()) for half in {dtype, torch.bfloat16})
 
-    return [
-        layer for layer in model.modules() if type(layer) in (torch.nn.Linear, Conv1D) and on_the_grid(layer.weight)
-    ]
+    linear = {name: layer for name, layer in model.named_modules() if type(layer) in (torch.nn.Linear, Conv1D)}
+    return [name for name, layer in linear.items() if on_the_grid(layer.weight)]
 
 
-def rounded_weights(layers: Sequence[Any], dtype: torch.dtype | None, dice: Dice) -> dict[Any, Tensor]:
-    """Copies like autocast's, but rounded at random. A weight that has not moved keeps its value."""
-    copies = {layer: torch.empty_like(layer.weight, dtype=dtype) for layer in layers}
-    for layer, copy in copies.items():
-        round_into(copy, layer.weight.detach(), dice)
+def rounded_weights(model: Any, names: Sequence[str], dtype: torch.dtype | None, seed: int) -> dict[Any, Tensor]:
+    """Copies like autocast's, but rounded at random. A weight that has not moved keeps its value.
+
+    The dice are the same in every step, so that the rounded model changes only as far as the weights do.
+    """
+    dice, copies = Dice(seed), {}
+    for layer in map(model.get_submodule, names):
+        if dtype is not None and layer.weight.dtype == torch.float32:
+            copies[layer] = torch.empty_like(layer.weight, dtype=dtype)
+            round_into(copies[layer], layer.weight.detach(), dice)
     return copies
 
 

@@ -32,6 +32,7 @@ def with_reference_columns(
         )
     if set(REFERENCE_KEYS) <= set(dataset.column_names):
         return dataset
+    dataset = without_rounded_scores(dataset)
     ranks, own = reference.ranks, {}
     with tqdm(total=len(dataset), desc=f"Reference scores for {name}", unit="row", disable=ranks.index > 0) as bar:
         for pack in (pack for plan in plans(dataset) for pack in plan.packs):

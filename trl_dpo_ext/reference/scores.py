@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..data.groups import Group, Pack, filler_group
+from ..engine.casts import computing_with, rounded_weights
 from ..engine.pairs import PairLogps
 from ..engine.scorer import Scorer, evaluating
 from ..models.families import language_model, vocabulary_size
@@ -33,6 +34,8 @@ class Reference:
         """`reusable` is False if a group's scores can change, as when the reference is synced."""
         self.source, self.scorer, self.ranks = source, scorer, ranks
         self.forward: Callable[[Any, Pack], PairLogps] | None = None  # A subclass's own, in place of the scorer.
+        # If it follows the policy: the layers that autocast must round as it does the policy's, and the seed for that.
+        self.moving_layers: tuple[list[str], int] = [], 0
         config = language_model(source.module).config
         self.settings = settings(config)
         how = [precision, scorer.autocast, scorer.device.type, scorer.ld_alpha, scorer.coarsest_dtype(source.module)]
@@ -94,7 +97,9 @@ class Reference:
         if not needed.any():
             return
         results = []
-        with self.source.active(policy) as model, evaluating(model):
+        names, seed = self.moving_layers
+        copies = rounded_weights(self.source.module, names, self.scorer.autocast, seed)
+        with self.source.active(policy) as model, evaluating(model), computing_with(copies):
             for slot in np.flatnonzero(needed).tolist():
                 pack = packs[slot]
                 part = pack if pack.tensors else replace(pack, groups=missing[slot] or [filler_group()])

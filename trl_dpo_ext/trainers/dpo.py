@@ -27,7 +27,6 @@ from ..engine.memory import is_out_of_memory
 from ..engine.packing import Plan
 from ..engine.pairs import PairLogps
 from ..engine.reading import as_micro_batch
-from ..engine.rounding import Dice
 from ..legacy import overrides, refuse_old_hooks, refuse_old_options
 from ..metrics.advice import Advisor
 from ..metrics.records import Records, Scored, logged_metrics
@@ -169,8 +168,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
 
     def _backward_through(self, model: Any, step: Plan, planner: Planner) -> Tensor:
         total = torch.zeros((), device=self.args.device)
-        # The same dice in every step, so that the rounded model changes only as far as the weights do.
-        copies = rounded_weights(self._layers_on_the_grid, self._scorer.autocast, Dice(self.args.seed))
+        copies = rounded_weights(self.model, self._layers_on_the_grid, self._scorer.autocast, self.args.seed)
         for pack in step.packs:
             # Trainer divides a micro-batch's mean loss by this. Ranks average their gradients.
             divisor = step.rows / (pack.rows * self._ranks.size) if pack.rows else math.inf
@@ -336,6 +334,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
             self._reference.mark()
         if args.sync_ref_model:
             self.add_callback(SyncReference(source))
+            self._reference.moving_layers = self._layers_on_the_grid, args.seed
 
     def _keep_small_updates(self, resuming: bool) -> None:
         seed = self.args.seed
@@ -351,7 +350,8 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
     def _new_planner(self) -> Planner:
         return Planner(
             self.model,
-            self._scorer,
+            # A subclass may call the model on TRL's padded tensors, which take more memory than the tree.
+            replace(self._scorer, tree=self._scorer.tree and not self._batch_hooks),
             self._ranks,
             sharding_of(self.accelerator, self.model, self.deepspeed),
             self._as_in_training,

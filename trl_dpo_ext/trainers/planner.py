@@ -1,5 +1,6 @@
 """Keeps the size of packs in line with the memory, over a whole run."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -128,7 +129,7 @@ class Planner:
         self._layers = activations.layers
         pending = memory.pending_bytes(self.model, self.scorer.autocast is not None, self.sharding)
         if self.sharding.stage:  # Shards may wait in host memory, but all work is done on the one device.
-            pending = {device: sum(pending.values())}  # type: ignore[assignment]
+            pending = Counter({place: pending.total() for place in activations.costs if place.type == device.type})
         left = {place: memory.free_bytes(place) - pending.get(place, 0) for place in activations.costs}
         capacities = np.min(self.ranks.gather(Room(left, self._share).capacities(activations)), axis=0)
         # From stage 2 on, each pack costs a round of communication.

@@ -102,4 +102,4 @@ class SyncReference(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         if state.global_step % args.ref_model_sync_steps == 0:
-            self.source.follow(model, args.ref_model_mixup_alpha, Dice(args.seed, -state.global_step))
+            self.source.follow(model, args.ref_model_mixup_alpha, Dice(state.global_step, args.seed, 0))
