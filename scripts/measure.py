@@ -5,7 +5,12 @@ python scripts/measure.py planner pairs.jsonl
 
 import argparse
 import itertools
+import json
+import os
 import random
+import resource
+import subprocess
+import sys
 import tempfile
 import time
 import tracemalloc
@@ -76,6 +81,19 @@ def preparation(data: str, *counts: str) -> None:
             print(
                 f"  TRL: {count / timed(trl.DPOTrainer._prepare_dataset, stand_in, rows, tokenizer, args, '')[0]:,.0f}"
             )
+
+
+def loading(data: str, count: str) -> None:
+    """Time and peak memory of `trl-dpo-ext check`, from cold caches, on the file's rows repeated as JSON Lines."""
+    lines = [json.dumps(row) + "\n" for row in load_preferences(data)]
+    with tempfile.TemporaryDirectory() as folder:
+        with Path(folder, "rows.jsonl").open("w") as file:
+            file.writelines(itertools.islice(itertools.cycle(lines), int(count)))
+        command = [sys.executable, "-m", "trl_dpo_ext", "check", "--model", MODEL, "--data", file.name]
+        environment = os.environ | {"HF_DATASETS_CACHE": folder}
+        seconds, _ = timed(lambda: subprocess.run(command, env=environment, capture_output=True, check=True))
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+        print(f"{Path(file.name).stat().st_size / 1e9:.2f} GB of rows: {seconds:.0f} s, peak {peak / 1e9:.2f} GB")
 
 
 def ranked(data: str) -> None:
@@ -175,10 +193,14 @@ def noise(data: str) -> None:
 
 
 if __name__ == "__main__":
-    measurements = {each.__name__: each for each in (planner, preparation, ranked, store, report, overheads, noise)}
+    measurements = {
+        each.__name__: each for each in (planner, preparation, loading, ranked, store, report, overheads, noise)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurement", choices=measurements)
-    parser.add_argument("arguments", nargs="*", help="a data file, and for `preparation` the numbers of rows")
+    parser.add_argument(
+        "arguments", nargs="*", help="a data file, and for `preparation` and `loading` the numbers of rows"
+    )
     options = parser.parse_args()
     datasets.disable_progress_bars()
     measurements[options.measurement](*options.arguments)

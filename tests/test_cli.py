@@ -92,3 +92,21 @@ def test_a_mistake_gives_one_line(arguments, message):
     with pytest.raises(SystemExit, match=message) as stop:
         main(arguments)
     assert stop.value.code.startswith("trl-dpo-ext: error:") and "\n" not in stop.value.code
+
+
+def test_one_spreadsheet_gives_chats_verdicts_and_held_out_rows(capsys):
+    tiny.model().save_pretrained("tuned")
+    tiny.tokenizer().save_pretrained("tuned")
+    lines = [f"Q{i // 2},yes {i},no {i},{'AB='[i % 3]}" for i in range(24)]
+    Path("judged.csv").write_text("\n".join(["ask,one,two,better", *lines]))
+    data = "--dataset_name judged.csv --columns prompt=ask first=one second=two verdict=better --chat"
+    flags = f"--model_name_or_path tuned {data} --verdicts A=first B=second ==tie --eval_fraction 0.25".split()
+    main(["check", *flags])
+    printed = capsys.readouterr().out
+    assert "train data: 12 of 12 rows" in printed and "eval data: 4 of 4 rows" in printed
+    assert "also in the training data" not in printed and "would keep 99%" in printed and "<s>user" in printed
+    main(["train", *flags, *"--output_dir next --max_steps 1 --report_to none --bf16 false".split()])  # noqa: SIM905
+    printed = capsys.readouterr().out
+    assert "eval data: 4 of 4 rows" in printed and "eval_bt/accuracy" in printed
+    main(["score", *flags, "--ref_model", "next"])
+    assert "4 pairs" in capsys.readouterr().out

@@ -55,6 +55,8 @@ class DPOConfig(trl.DPOConfig):
     def __post_init__(self) -> None:
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing: bool | str | None = AS_NEEDED
+        elif self.activation_checkpointing == AS_NEEDED and isinstance(self.gradient_checkpointing, bool):
+            self.activation_checkpointing = self.gradient_checkpointing  # A copy that was given the older name.
         if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(LOWER_IS_BETTER):
             self.greater_is_better: bool | None = False
         if not (self.use_cpu or torch.accelerator.is_available() or is_torch_xla_available()):
@@ -96,7 +98,10 @@ def validate(args: Any, own_loss: bool) -> None:
     _one_of("f_divergence_type", args.f_divergence_type, DIVERGENCES)
     _one_of("truncation_mode", args.truncation_mode, ("keep_start", "keep_end"))
     _one_of("ref_sharding", option(args, "ref_sharding"), REF_SHARDINGS)
+    cap = option(args, "max_pack_tokens")
     rules = {
+        "max_pack_tokens": (cap is None or (isinstance(cap, int) and cap > 0), "be a whole number above 0, or None"),
+        "activation_checkpointing": (args.activation_checkpointing in (True, False, AS_NEEDED), "be True or False"),
         "loss_type": (len(names) > 0, "name at least one loss"),
         "loss_weights": (all(map(math.isfinite, args.loss_weights or [])), "be finite"),
         "beta": (0 < args.beta < math.inf, "be above 0; 0.1 is usual"),
@@ -120,6 +125,9 @@ def validate(args: Any, own_loss: bool) -> None:
     if args.greater_is_better and (args.metric_for_best_model or "").endswith(LOWER_IS_BETTER):
         notify(f"lower is better for {args.metric_for_best_model}, so `greater_is_better` is set to False.")
         args.greater_is_better = False
+    if args.bf16_full_eval or args.fp16_full_eval:
+        notify("evaluation computes in fp32. `*_full_eval` is off, as its cast would round the training away for good.")
+    args.bf16_full_eval = args.fp16_full_eval = False
     if args.accelerator_config.dispatch_batches:
         notify("`dispatch_batches` is off: each rank reads its own rows, and they are then spread by cost.")
     args.accelerator_config.dispatch_batches = False
@@ -128,6 +136,7 @@ def validate(args: Any, own_loss: bool) -> None:
 def note_idle_options(args: Any, tree: bool) -> None:
     """Say which of the user's options have nothing to act on."""
     idle = {
+        "fp16": (args.fp16 and args.device.type == "cpu" and not args.deepspeed_plugin, "this runs on the CPU"),
         "pad_to_multiple_of": (tree and args.pad_to_multiple_of not in (None, "auto"), "the tree has no padding"),
         "padding_free": (args.padding_free and not tree, "this model needs the padded layout"),
         "precompute_ref_batch_size": (args.precompute_ref_batch_size, "rows are regrouped into packs"),

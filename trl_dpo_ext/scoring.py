@@ -39,8 +39,8 @@ def as_table(dataset: Any) -> Any:
     return Dataset.from_list(list(dataset)) if isinstance(dataset, IterableDataset | list) else dataset
 
 
-def note_unscored(check: DataCheck | None) -> None:
-    if check is not None and not check.kept.all():
+def note_unscored(check: DataCheck) -> None:
+    if not check.kept.all():
         rows = np.flatnonzero(~check.kept)
         notify(
             f"{len(rows):,} rows have no score (no room in `max_length`, or all tied), the first {rows[:10].tolist()}."

@@ -1,16 +1,20 @@
 import csv
+import datetime
 import gzip
 import io
 import json
 from pathlib import Path
 
+import openpyxl
 import pytest
 import tiny
 from datasets import Dataset, DatasetDict
 
 from trl_dpo_ext import load_preferences
-from trl_dpo_ext.data.layouts import DataError
+from trl_dpo_ext.data import store
+from trl_dpo_ext.data.load import hold_out
 from trl_dpo_ext.data.prepare import Limits, prepare
+from trl_dpo_ext.data.turns import DataError
 from trl_dpo_ext.metrics.export import write_table
 
 ROWS = [
@@ -41,6 +45,10 @@ FILES = {
     "zipped.jsonl.gz": gzip.compress(LINES.encode()),
     "plain.csv": as_csv(lineterminator="\n"),
     "excel.CSV": "\ufeff\r\n" + as_csv(["Prompt", "CHOSEN ", "Rejected"], delimiter=";") + ";;\r\n",
+    "windows.csv": as_csv().encode("cp1252"),
+    "unicode.csv": as_csv(delimiter="\t").encode("utf-16"),
+    "titled.csv": "My pairs, of January; all\n\nsep=;\n" + as_csv(delimiter=";"),
+    "powershell.jsonl": LINES.encode("utf-16"),
     "tabs.tsv": as_csv(delimiter="\t"),
 }
 
@@ -87,14 +95,82 @@ def test_a_score_table_in_csv_can_be_trained_on(tmp_path, chat):
 
 
 def test_text_beside_content_in_parts_stays_text(tmp_path):
-    answers = [[{"role": "assistant", "content": content}] for content in ("1.50", [{"type": "text", "text": "a"}])]
+    parts = [{"type": "thinking", "thinking": "a"}]
+    answers = [[{"role": "assistant", "content": content}] for content in ("1.50", parts)]
     rows = [{"prompt": [{"role": "user", "content": "Go"}], "chosen": a, "rejected": a} for a in answers]
     assert list(load(tmp_path, "x.json", json.dumps(rows))) == rows
 
 
+@pytest.mark.parametrize("batch", [1, 2, 100])
+def test_values_come_back_as_they_were_however_rows_are_batched(tmp_path, monkeypatch, batch):
+    monkeypatch.setattr(store, "BATCH", batch)
+    said = {"role": "assistant", "content": "1.50"}
+    extras = [
+        {"note": None, "weight": 1, "tags": [], "meta": {"a": "007"}},
+        {"note": "12", "weight": 0.5, "tags": ["1"], "meta": {"b": 2}},
+        {"note": "x", "weight": 2, "tags": None, "meta": None},
+    ]
+    rows = [
+        {"prompt": [{"role": "user", "content": "[1]"}], "chosen": [said | more], "rejected": [said]} | extra
+        for extra, more in zip(extras, [{}, {}, {"reasoning_content": "null"}], strict=True)
+    ]
+    assert list(load(tmp_path, "x.json", json.dumps(rows))) == rows
+
+
+def test_a_private_file_stays_private(tmp_path):
+    data = load(tmp_path, "x.jsonl", LINES)
+    tokenized, _ = prepare(data, tiny.tokenizer(), Limits(None), "train")
+    for file in (data.cache_files[0]["filename"], tokenized.cache_files[0]["filename"]):
+        assert Path(file).parent.stat().st_mode & 0o077 == 0
+    assert Path(data.cache_files[0]["filename"]).stat().st_mode & 0o077 == 0
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+CELLS = [list(ROWS[0]), *(list(row.values()) for row in ROWS)]
+
+
+def test_a_workbook_with_a_title_a_margin_and_a_sheet_of_notes():
+    pairs = [["My pairs", "January"], [], *([None, *row] for row in CELLS), []]
+    assert load_preferences(workbook("x.xlsx", Notes=[["Read me"]], Pairs=pairs)).to_list() == ROWS
+
+
+def test_a_workbooks_numbers_and_dates_are_read_as_they_show():
+    path = workbook("x.xlsx", Pairs=[CELLS[0], ["Q", 7, 0.1 + 0.2], ["R", True, datetime.date(2024, 1, 2)]])
+    assert [(row["chosen"], row["rejected"]) for row in load_preferences(path)] == [
+        ("7", "0.3"),
+        ("TRUE", "2024-01-02"),
+    ]
+
+
+def test_a_workbook_with_two_tables_asks_which():
+    path = workbook("x.xlsx", A=CELLS, B=CELLS[:2])
+    with pytest.raises(DataError, match=r"the sheets \['A', 'B'\]. Say which"):
+        load_preferences(path)
+    assert load_preferences(path, name="B").to_list() == ROWS[:1]
+
+
+@pytest.mark.parametrize("fraction", [0.01, 0.25, 0.99])
+def test_held_out_rows_share_no_prompt_with_the_rest(fraction):
+    data = Dataset.from_list([{"prompt": f"Q{i % 40}", "chosen": str(i), "rejected": ""} for i in range(200)])
+    train, held = hold_out(data, fraction)
+    assert sorted(train["chosen"][:] + held["chosen"][:]) == sorted(data["chosen"])
+    assert set(train["prompt"]).isdisjoint(held["prompt"])
+    assert len(held) == {0.01: 5, 0.25: 50, 0.99: 195}[fraction]
+    assert set(hold_out(data.shuffle(1), fraction)[1]["chosen"]) == set(held["chosen"])
+
+
 def test_a_hub_id_goes_to_datasets(monkeypatch):
     hub = {("someone/pairs", None, "train_prefs"): Dataset.from_list(ROWS)}
-    monkeypatch.setattr("trl_dpo_ext.data.load.load_dataset", lambda path, name, split: hub[path, name, split])
+    monkeypatch.setattr("trl_dpo_ext.data.files.load_dataset", lambda path, name, split: hub[path, name, split])
     assert load_preferences("someone/pairs", split="train_prefs").to_list() == ROWS
 
 
@@ -119,7 +195,9 @@ def test_transcripts_become_chats(tmp_path):
 
 def test_tool_calls_keep_their_own_keys(tmp_path):
     def call(**arguments):
-        return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+        return [
+            {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        ]
 
     said = [{"role": "assistant", "content": "1.50"}]
     rows = [
@@ -153,14 +231,22 @@ def test_tokens_are_cached_until_the_file_changes(tmp_path, monkeypatch):
         ("x.jsonl", LINES + '{"chosen": "b", "rejected": "c"}', "Rows 0 and 3 differ in layout"),
         ("x.jsonl", "", "no rows"),
         ("x.json", "[1]", "Row 0 is 1"),
-        ("x.csv", as_csv().encode("cp1252"), "not UTF-8"),
-        ("x.csv", as_csv().encode("utf-16"), "not UTF-8"),
-        ("x.csv", "My pairs\n" + as_csv(), "first line"),
+        ("x.json", json.dumps({"data": ROWS}, indent=1), r"one object, with the keys \['data'\].*list of rows"),
+        ("x.json", json.dumps({"data": ROWS}), "one object.*under 'data'"),
+        ("x.json", '"pairs"', "the single value 'pairs'.*list of rows"),
+        ("x.jsonl", LINES.encode("cp1252"), "not UTF-8"),
+        (
+            "x.csv",
+            "prompt,chosen,rejected\n你好吗,很好谢谢你,我们明天再说".encode("gbk"),
+            "Save it again as CSV in UTF-8",
+        ),
+        ("x.csv", "prompt,chosen,chosen\na,b,c", "a name of its own"),
         ("x.csv", as_csv() + "a,b,c,d\n", "line 6: 4 cells under 3"),
         ("x.csv", as_csv() + 'a,b,"c\n', "line 6"),
         ("x.csv", "chosen,rejected\n[{'role': 'user'}],b", "must be written as JSON"),
         ("x.jsonl.gz", gzip.compress(LINES.encode())[:-9], "ends too early"),
-        ("x.xlsx", "PK", "unknown file type"),
+        ("x.xlsx", "PK", "cannot be read as a workbook"),
+        ("x.docx", "PK", "unknown file type"),
     ],
 )
 def test_bad_files_name_the_cause(tmp_path, name, content, message):

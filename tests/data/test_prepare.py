@@ -2,13 +2,14 @@ import json
 
 import pytest
 import tiny
+import transformers
 from datasets import Dataset
 
 from trl_dpo_ext import load_preferences
-from trl_dpo_ext.data.check import marked_example
+from trl_dpo_ext.data.check import UNTEMPLATED, marked_example
 from trl_dpo_ext.data.groups import group_from_row
-from trl_dpo_ext.data.layouts import DataError
 from trl_dpo_ext.data.prepare import Limits, prepare
+from trl_dpo_ext.data.turns import DataError
 
 IDS = ["prompt_ids", "chosen_ids", "rejected_ids"]
 
@@ -95,6 +96,23 @@ def sharegpt(role, value):
         ({"question": "Hi?", "chosen": "Hi?Yes", "rejected": "Hi?No"}, PLAIN),
         ({"system": "", "question": None, "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, CHAT),
         (PLAIN | {"completions": ["a", "b"], "scores": [0, 1]}, PLAIN),
+        (CHAT | {"chosen": [turn("model", "Yes")], "rejected": [turn("Assistant", "No")]}, CHAT),
+        (CHAT | {"chosen": [turn("assistant", [{"type": "text", "text": t} for t in ("Y", "es")])]}, CHAT),
+        (PLAIN | {"system": "Be kind"}, CHAT | {"prompt": [SYSTEM, ASK]}),
+        (CHAT | {"prompt": [SYSTEM, ASK], "system": "Be kind"}, CHAT | {"prompt": [SYSTEM, ASK]}),
+        ({"system": "Be kind", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, CHAT | {"prompt": [SYSTEM, ASK]}),
+        (PLAIN | {"history": [["Hi?", "No"]], "system": "Be kind"}, CHAT | {"prompt": [SYSTEM, ASK, BAD, ASK]}),
+        (
+            {"question": "Hi?", "history": [ASK, BAD], "chosen": "Yes", "rejected": "No"},
+            CHAT | {"prompt": [ASK, BAD, ASK]},
+        ),
+        (PLAIN | {"input": "x y", "context": "So."}, PLAIN | {"prompt": "So.\n\nHi?\n\nx y"}),
+        (
+            PLAIN | {"prompt": "<s>Be kind Hi?", "system": "Be kind", "question": "Hi?"},
+            PLAIN | {"prompt": "<s>Be kind Hi?"},
+        ),
+        ({"messages": [ASK, GOOD], "chosen": "Yes", "rejected": "No"}, CHAT),
+        (PLAIN | {"query": "q-17", "messages": [ASK, GOOD]}, PLAIN),
         ({"Prompt": "Hi?", " CHOSEN": "Yes", "Rejected": "No"}, PLAIN),
     ],
 )
@@ -146,7 +164,10 @@ def test_only_the_assistants_tokens_are_scored(last_turn_differs):
     last = "(think)Yes" if last_turn_differs else "Yes"
     expected = f"<s>assistant\n[[call</s>]]<s>tool\n42</s><s>assistant\n[[{last}</s>]]\n"
     assert expected in marked_example(group_from_row(data[0], None), tokenizer)
-    assert tiny.build().score(data)[0]["chosen_tokens"] == len("call") + len(last) + 2
+    assert (
+        tiny.build(trainer={"processing_class": tokenizer}).score(data)[0]["chosen_tokens"]
+        == len("call") + len(last) + 2
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,6 +177,17 @@ def test_only_the_assistants_tokens_are_scored(last_turn_differs):
         ([CHAT, CHAT | {"prompt": None}], "Row 1: `prompt` is missing"),
         ([CHAT, CHAT | {"rejected": [turn("assistant", None)]}], "Row 1: a message in `rejected` has no content"),
         ([CHAT, CHAT | {"rejected": []}], "Row 1: an answer is an empty list"),
+        ([CHAT, CHAT | {"chosen": [ASK]}], r"Row 1: an answer has only the roles \['user'\]"),
+        ([{"prompt_ids": [5], "chosen_ids": [], "rejected_ids": [6]}], "Row 0: an answer has no token to score"),
+        (
+            [{"prompt": "p", "completions": ["a"] * 4096, "scores": [1] * 4096}],
+            "Row 0: it has 4,096 answers.*limit is 256",
+        ),
+        ([{"prompt_ids": [5], "completions_ids": [[6]] * 4096, "scores": [1] * 4096}], "Row 0: .*limit of 256"),
+        ([PLAIN | {"tools": TOOLS}], "Row 0: it has `tools`.*chat=True"),
+        ([CHAT | {"prompt": [SYSTEM, ASK], "system": "Be rude"}], "Row 0: it has two system prompts"),
+        ([PLAIN | {"question": "Is it so?"}], "Row 0: both `prompt` and `question`"),
+        ([{"info": 1, "summaries": 2, "choice": 0}], 'Row 0: .*layout "OpenAI.s summaries"'),
         ([], "no rows"),
         ([PLAIN | {"prompt": "x" * 2000}], "No row of the train dataset is left.*prompt fills max_length"),
         ([PLAIN | {"chosen": "x" * 2_000_001}], "Row 0: .*limit of 2,000,000"),
@@ -202,6 +234,7 @@ def test_the_check_counts_everything():
         "with an empty prompt": [],
         "with an empty answer": [],
         "whose prompt ends in other tokens once an answer follows": [],
+        UNTEMPLATED: [0, 1, 2, 3, 4],
         "with identical answers": [3, 4],
         "contradicted by another row": [0, 1, 2],
         "repeating an earlier row": [1],
@@ -229,3 +262,89 @@ def test_the_trainer_prints_the_check(capsys):
         data=Dataset.from_list([PLAIN | {"prompt": "p" * 40 * (i < 49) + str(i)} for i in range(100)]), max_length=40
     )
     assert "49 dropped, as the prompt fills max_length" in capsys.readouterr().out
+
+
+def test_a_role_that_the_model_plays_is_scored():
+    assert texts(CHAT | {"chosen": [turn("narrator", "Yes")]})[1] == "narrator\nYes</s>"
+
+
+def test_text_that_ends_in_its_end_token_gets_no_second():
+    assert texts(PLAIN | {"chosen": "Yes</s>\n"})[1] == "Yes</s>\n"
+
+
+def test_edited_text_wins_over_old_tokens():
+    edited = tiny.build(data=Dataset.from_list([PLAIN])).train_dataset.map(lambda _: {"chosen": "Maybe"})
+    assert tiny.tokenizer().decode(tiny.build(data=edited).train_dataset[0]["chosen_ids"]) == "Maybe</s>"
+    scored = tiny.build(data=Dataset.from_list([PLAIN]), precompute_ref_log_probs=True).train_dataset
+    assert len(tiny.build(data=scored).train_dataset) == 1
+    with pytest.raises(DataError, match="Row 0: its text or the tokenizer has changed since `ref_chosen_logps`"):
+        tiny.build(data=scored.map(lambda _: {"chosen": "Maybe"}))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_rows_reading_does_not_depend_on_its_place(step):
+    ordinary = [{"question": "Hi?", "chosen": "Yes", "rejected": "No"}] * 100
+    repeating = [{"question": "Why?", "chosen": "Why? So", "rejected": "Why? No"}] * 3
+    data = prepared((ordinary + repeating)[::step])[0]
+    read = {tuple(tiny.tokenizer().decode(row[name]) for name in IDS[:2]) for row in data}
+    assert read == {("Hi?", "Yes</s>"), ("Why?", " So</s>")}
+
+
+def test_a_system_prompt_in_one_row_makes_all_rows_chats():
+    data = prepared([PLAIN | {"system": ""}] * 200 + [PLAIN | {"system": "Be kind"}])[0]
+    assert tiny.tokenizer().decode(data[0]["prompt_ids"]) == texts(CHAT)[0]
+
+
+def test_only_text_outside_the_template_is_pointed_to_chat():
+    templated = PLAIN | {"prompt": "<s>user\nHi?</s><s>assistant\n"}
+    assert prepared([PLAIN, templated])[1].findings()[UNTEMPLATED].tolist() == [0]
+    assert "chat=True" in prepared([PLAIN])[1].text() and "chat=True" not in prepared([CHAT])[1].text()
+    bare = tiny.tokenizer()
+    bare.chat_template = None
+    assert "chat=True" not in prepared([PLAIN], tokenizer=bare)[1].text()
+
+
+def test_an_answer_whose_scored_turn_is_cut_off_is_dropped():
+    late = CHAT | {"chosen": [turn("user", "x" * 40), GOOD]}
+    assert prepared([CHAT, late], max_length=40)[1].kept.tolist() == [True, False]
+
+
+def test_lengths_and_the_max_length_that_keeps_99_percent():
+    rows = [{"prompt": "pp", "chosen": "x" * i, "rejected": "y" * (i + 50)} for i in range(50)]
+    assert [line.split() for line in prepared(rows, 20)[1].lengths().splitlines()[1:]] == [
+        ["prompt", "2", "2", "2", "2"],
+        ["answer", "50", "90", "99", "100"],
+        ["prompt", "and", "answer", "52", "92", "101", "102"],
+        "max_length=101 would keep 99% of the answers whole.".split(),  # noqa: SIM905
+    ]
+
+
+def test_a_stream_counts_what_it_drops(monkeypatch, caplog, capsys):
+    monkeypatch.setattr("trl_dpo_ext.data.prepare.STREAM_SAMPLE", 20)
+    rows = [PLAIN | {"prompt": "p" * (1 if i % 10 == 0 else 40)} for i in range(80)]
+    tiny.build(data=Dataset.from_list(rows).to_iterable_dataset(), max_length=30, max_steps=2).train()
+    printed = capsys.readouterr().out
+    assert "2 of its first 20 rows kept" in printed and "18 dropped, as the prompt fills max_length" in printed
+    assert "the train stream has dropped 38 of 43 rows so far" in caplog.text
+    with pytest.raises(DataError, match="No row of the train dataset is left"):
+        tiny.build(data=Dataset.from_list(rows[1:10]).to_iterable_dataset(), max_length=30)
+
+
+@pytest.mark.parametrize("family", ["bart", "t5"])
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_encoder_decoder_model_is_refused(family, by_name):
+    sizes = {"vocab_size": 260, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "num_layers": 1}
+    model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+    model.save_pretrained("model")
+    with pytest.raises(ValueError, match="is an encoder-decoder model"):
+        tiny.build("model" if by_name else model)
+
+
+@pytest.mark.parametrize("strategy", ["group_by_length", "batch_rebalance"])
+def test_sampling_by_length(strategy):
+    data = Dataset.from_list([PLAIN | {"chosen": "x" * (3 + 7 * i % 16)} for i in range(16)])
+    trainer = tiny.build(data=data, train_sampling_strategy=strategy, per_device_train_batch_size=4, max_steps=4)
+    batches = [[len(g.scored[0]) - 1 for g in batch["pack"].groups] for batch in trainer.get_train_dataloader()]
+    assert sorted(sum(batches, [])) == list(range(3, 19))
+    assert strategy != "group_by_length" or all(b[1:] == sorted(b[1:], reverse=True) for b in batches), batches
+    assert trainer.train().global_step == 4

@@ -82,11 +82,12 @@ def test_the_reference_leaves_memory_once_both_precisions_are_stored(gpu):
     assert trainer.ref_model is None
 
 
-def test_bf16_full_eval_asks_for_half_precision(gpu):
-    table = tiny.build(bf16=True, bf16_full_eval=True).score(tiny.pairs(1))
-    assert table[0]["tie_tolerance"] == pytest.approx(
-        0.1 * 0.15 * (table[0]["chosen_tokens"] + table[0]["rejected_tokens"]) ** 0.5
-    )
+def test_bf16_full_eval_does_not_cast_the_training_away(gpu):
+    trainer = tiny.build(bf16=True, bf16_full_eval=True, learning_rate=1e-3)
+    trainer.train()
+    before = tiny.weights(trainer.model)
+    assert trainer.evaluate(tiny.pairs())["eval_bt/accuracy"] > 0.5
+    assert torch.equal(tiny.weights(trainer.model), before)
 
 
 def half_only(module, query, *args, **kwargs):

@@ -68,7 +68,7 @@ def test_rounding_to_the_nearest_would_lose_it(gpu, monkeypatch):
     assert outcome(trained(stored_in_bf16(), bf16=True))[0] < 0.1 * in_fp32()[0]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_training_loss_follows_fp32s(gpu, dtype):
     trainer = trained(stored_in_bf16().to(dtype), bf16=True)
     assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
@@ -159,3 +159,56 @@ def test_under_autocast_a_synced_reference_is_seen_to_follow(gpu):
     losses = [log["loss"] for log in trained(stored_in_bf16().float(), bf16=True, **sync).state.log_history[:6]]
     assert losses[4] < math.log(2) - 1e-3
     assert losses[5] == pytest.approx(math.log(2), abs=1e-5)
+
+
+class OwnList(torch.optim.Optimizer):
+    def __init__(self, weights):
+        self.own = list(weights)
+        super().__init__(self.own, {"lr": 1.0})
+
+    def weights(self):
+        return self.own
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for weight in self.weights():
+            if weight.requires_grad:
+                weight.sub_(weight.grad)
+
+
+class ThroughGroups(OwnList):
+    def __init__(self, weights):
+        torch.optim.Optimizer.__init__(self, weights, {"lr": 1.0})
+
+    def weights(self):
+        return self.param_groups[0]["params"]
+
+
+@pytest.mark.parametrize("kind", [OwnList, ThroughGroups])
+def test_an_optimizer_that_is_written_by_hand_trains(gpu, caplog, kind):
+    model = tiny.model().bfloat16()
+    before, expected = tiny.weights(model), tiny.run(copy.deepcopy(model).float())[0]
+    tiny.build(model, bf16=True, trainer={"optimizers": (kind(model.parameters()), None)}).train()
+    assert ((tiny.weights(model) - before) @ expected / (expected @ expected)).item() == pytest.approx(1, abs=0.03)
+    assert ("small updates round away" in caplog.text) == (kind is OwnList)
+
+
+def test_a_bf16_adapter_stays_in_bf16_and_trainable_through_loading(gpu):
+    every = {"bf16": True, "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+    whole = trained(stored_in_bf16(adapter=True), **every)
+    resumed = trained(stored_in_bf16(adapter=True), "out/checkpoint-2", **every)
+    assert torch.equal(tiny.weights(resumed.model), tiny.weights(whole.model))
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    trainer = trained(stored_in_bf16(adapter=True), trainer={"eval_dataset": preferences(1)}, **every, **best)
+    first = outcome(trainer)[0]
+    trainer.train()
+    assert outcome(trainer)[0] > 1.5 * first > 0
+    assert {weight.dtype for weight in trainer.model.parameters()} == {torch.bfloat16}
+
+
+def test_a_4_bit_layer_is_kept_from_repacking_itself_for_inference():
+    model = tiny.model()
+    layer = model.model.layers[0].mlp.up_proj
+    layer.support_avx512bf16_for_cpu = True  # As bitsandbytes marks it.
+    tiny.build(model)
+    assert not layer.support_avx512bf16_for_cpu

@@ -21,9 +21,12 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (check, score):
         command.add_argument("--model_name_or_path", "--model", required=True, help="a Hub id or a folder")
         command.add_argument("--dataset_name", "--data", required=True, help="a file, a folder or a Hub id")
-        command.add_argument("--dataset_config", help="the configuration of a Hub dataset")
+        command.add_argument("--dataset_config", help="the configuration of a Hub dataset, or a workbook's sheet")
         command.add_argument("--split", default="train", help="of a folder or a Hub dataset (default: train)")
         command.add_argument("--columns", nargs="+", metavar="OURS=YOURS", help="such as prompt=question chosen=best")
+        command.add_argument("--verdicts", nargs="+", metavar="VALUE=MEANING", help="such as A=first B=second same=tie")
+        command.add_argument("--chat", action="store_true", help="make plain strings the turns of a chat")
+        command.add_argument("--eval_fraction", type=float, help="the part to hold out, as in `train`")
         command.add_argument(
             "--max_length", type=int, default=1024, help="tokens of prompt plus answer (default: 1024)"
         )

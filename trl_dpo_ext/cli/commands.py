@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..data.load import load_preferences
+from datasets import Dataset
+
+from ..data.load import hold_out, load_preferences
 from ..legacy import OLD_OPTIONS
 
 
@@ -18,6 +20,13 @@ from ..legacy import OLD_OPTIONS
 class DataArguments:
     columns: list[str] | None = field(
         default=None, metadata={"help": "Your column names, such as prompt=question chosen=best."}
+    )
+    verdicts: list[str] | None = field(
+        default=None, metadata={"help": "What the verdict column's values mean, such as A=first B=second same=tie."}
+    )
+    chat: bool = field(default=False, metadata={"help": "Make plain strings the turns of a chat."})
+    eval_fraction: float | None = field(
+        default=None, metadata={"help": "Hold out this part of --dataset_name, with no prompt on both sides."}
     )
     eval_dataset_name: str | None = field(
         default=None, metadata={"help": "Held-out data, if it is not a split of --dataset_name."}
@@ -35,12 +44,27 @@ def _importing() -> Iterator[None]:
         gc.enable()
 
 
-def _mapping(pairs: list[str] | dict[str, str] | None) -> dict[str, str]:
+def _mapping(pairs: list[str] | dict[str, str] | None, form: str) -> dict[str, str]:
     if isinstance(pairs, dict):
         return pairs
     if malformed := [pair for pair in pairs or [] if "=" not in pair]:
-        raise ValueError(f"--columns takes OURS=YOURS, such as chosen=best, and got {malformed}.")
-    return dict(pair.split("=", 1) for pair in pairs or [])
+        raise ValueError(f"{form}, and got {malformed}.")
+    # Either side may hold the user's text, which may have an equals sign of its own.
+    return dict(pair.split("=", 1) if "OURS" in form else pair.rsplit("=", 1) for pair in pairs or [])
+
+
+def _load(name: str, split: str, config: str | None, own: Any) -> Any:
+    columns = _mapping(own.columns, "--columns takes OURS=YOURS, such as chosen=best")
+    verdicts = _mapping(own.verdicts, "--verdicts takes VALUE=MEANING, such as A=first")
+    return load_preferences(name, columns, split, config, chat=own.chat, verdicts=verdicts)
+
+
+def _held_out(dataset: Any, own: Any) -> tuple[Any, Any]:
+    if getattr(own, "eval_dataset_name", None):
+        raise ValueError("--eval_fraction and --eval_dataset_name both give held-out data. Leave one out.")
+    if not isinstance(dataset, Dataset):
+        raise ValueError("--eval_fraction cannot split a stream. Give --eval_dataset_name.")
+    return hold_out(dataset, own.eval_fraction)
 
 
 def _training_split(script: Any, mixture: Any, own: DataArguments, split: str, held_out: bool) -> Any:
@@ -49,6 +73,10 @@ def _training_split(script: Any, mixture: Any, own: DataArguments, split: str, h
 
     name = (held_out and own.eval_dataset_name) or script.dataset_name
     if mixture.datasets and not (held_out and own.eval_dataset_name):
+        if own.columns or own.verdicts or own.chat:
+            raise ValueError(
+                "--columns, --verdicts and --chat are for --dataset_name, not for a mixture of `datasets`."
+            )
         splits = get_dataset(mixture)
         if split not in splits:
             raise ValueError(f"The mixture has no {split!r} split. Set `test_split_size`, or --eval_strategy no.")
@@ -56,12 +84,12 @@ def _training_split(script: Any, mixture: Any, own: DataArguments, split: str, h
     if not name:
         raise ValueError("Give the data as --dataset_name: a file, a folder or a Hub id.")
     if held_out and not own.eval_dataset_name and Path(name).is_file():
-        raise ValueError("One file has no held-out split. Give --eval_dataset_name, or --eval_strategy no.")
+        raise ValueError("One file has no held-out split. Give --eval_fraction or --eval_dataset_name.")
     if script.dataset_streaming:
-        if own.columns or Path(name).is_file():
+        if own.columns or own.verdicts or own.chat or Path(name).is_file():
             raise ValueError("--dataset_streaming is for Hub datasets in a known layout. Leave it out.")
         return load_dataset(name, script.dataset_config, split=split, streaming=True)
-    return load_preferences(name, _mapping(own.columns), split, script.dataset_config)
+    return _load(name, split, script.dataset_config, own)
 
 
 def _relaunch(argv: list[str], unknown: list[str], typed: list[str]) -> None:
@@ -112,10 +140,13 @@ def train(argv: list[str]) -> None:
         raise ValueError("Give the model as --model_name_or_path: a Hub id or a folder.")
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
-    evaluates = args.eval_strategy != "no" or own.eval_dataset_name
+    evaluates = args.eval_strategy != "no" or own.eval_dataset_name or own.eval_fraction is not None
     with args.main_process_first():
         train_set = _training_split(script, mixture, own, script.dataset_train_split, False)
-        eval_set = _training_split(script, mixture, own, script.dataset_test_split, True) if evaluates else None
+        if own.eval_fraction is not None:
+            train_set, eval_set = _held_out(train_set, own)
+        else:
+            eval_set = _training_split(script, mixture, own, script.dataset_test_split, True) if evaluates else None
     trainer = DPOTrainer(
         model.model_name_or_path,
         args=args,
@@ -131,7 +162,7 @@ def train(argv: list[str]) -> None:
     trainer.save_model()
     trainer.save_state()
     if evaluates and args.eval_strategy == "no":
-        trainer.evaluate()
+        trainer.log_metrics("eval", trainer.evaluate())
     trainer.accelerator.print(f"Saved the model to {args.output_dir}")
     trainer.end()
 
@@ -144,21 +175,17 @@ def check(options: argparse.Namespace) -> None:
         from ..data.groups import group_from_row
         from ..data.prepare import Limits, prepare
 
-    columns, limits = _mapping(options.columns), Limits(options.max_length)
-    rows = load_preferences(options.dataset_name, columns, options.split, options.dataset_config)
-    tokenizer = AutoTokenizer.from_pretrained(options.model_name_or_path)
+    rows, held_out = _load(options.dataset_name, options.split, options.dataset_config, options), None
+    if options.eval_fraction is not None:
+        rows, held_out = _held_out(rows, options)
+    elif options.eval_dataset_name:
+        held_out = _load(options.eval_dataset_name, options.eval_split, options.dataset_config, options)
+    tokenizer, limits = AutoTokenizer.from_pretrained(options.model_name_or_path), Limits(options.max_length)
     dataset, found = prepare(rows, tokenizer, limits, "train")
-    assert found is not None
     print(found.text(row_numbers=50))
-    if options.eval_dataset_name:
-        _, held_out = prepare(
-            load_preferences(options.eval_dataset_name, columns, options.eval_split, options.dataset_config),
-            tokenizer,
-            limits,
-            "eval",
-        )
-        assert held_out is not None
-        print(held_out.text(found, row_numbers=50))
+    if held_out is not None:
+        print(prepare(held_out, tokenizer, limits, "eval")[1].text(found, row_numbers=50))
+    print(f"\n{found.lengths()}")
     example = group_from_row(dataset[0], options.max_length)
     print(f"\nRows count from 0. Row {example.row}, with scored tokens in [[ ]]:\n{marked_example(example, tokenizer)}")
 
@@ -172,7 +199,9 @@ def score(options: argparse.Namespace) -> None:
         raise ValueError(f"--output must end in one of {', '.join(FORMATS)}, and differ from --report.")
     for path in (path for path in (output, report) if path.exists() and not options.overwrite):
         raise FileExistsError(f"{path} exists. Choose another name, or add --overwrite.")
-    dataset = load_preferences(options.dataset_name, _mapping(options.columns), options.split, options.dataset_config)
+    dataset = _load(options.dataset_name, options.split, options.dataset_config, options)
+    if options.eval_fraction is not None:
+        _, dataset = _held_out(dataset, options)
 
     with _importing():
         from ..metrics.report import write_report

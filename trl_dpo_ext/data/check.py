@@ -1,11 +1,14 @@
 """The data check: facts about each row, and what they add up to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .groups import Group, hash_tokens
+
+UNTEMPLATED = "in plain text, outside the model's chat template (for a chat, load with chat=True or --chat)"
 
 
 class Facts(NamedTuple):
@@ -26,6 +29,7 @@ class Facts(NamedTuple):
     empty: int = 0
     shifted: int = 0
     no_prompt: int = 0
+    untemplated: int = 0
 
 
 def facts_of(
@@ -38,7 +42,7 @@ def facts_of(
         prompt=group.prompt_id,
         content=hash_tokens(pairs),
         mirrored=hash_tokens(pairs[:, ::-1]),
-        no_room=not keep_end and max_length is not None and prompt_length >= max_length,
+        no_room=not all(map(len, group.scored)),
         undecided=not group.pairs,
         cut=too_long > 0,
         lost_end=0 if keep_end else too_long,
@@ -56,6 +60,8 @@ class DataCheck:
 
     name: str
     facts: np.ndarray  # A record array with the fields of `Facts`, one record for each of the user's rows.
+    partial: bool = False  # These are the first rows of a stream.
+    lengths: Callable[[], str] = str  # The table of lengths, which takes a pass over the tokens.
 
     @property
     def kept(self) -> np.ndarray:
@@ -68,13 +74,14 @@ class DataCheck:
         repeated[np.flatnonzero(kept)[np.unique(facts["content"][kept], return_index=True)[1]]] = False
         contradicted = np.isin(facts["mirrored"], facts["content"][kept]) & (facts["mirrored"] != facts["content"])
         flags = {
-            "dropped, as the prompt fills max_length": facts["no_room"] > 0,
-            "dropped, as all scores are tied": (facts["undecided"] > 0) & (facts["no_room"] == 0),
+            "dropped, as the prompt fills max_length": (facts["no_room"] > 0) & (facts["undecided"] == 0),
+            "dropped, as all scores are tied": facts["undecided"] > 0,
             "cut at max_length": kept & (facts["cut"] > 0),
             "with an answer that lost its end token": kept & (facts["lost_end"] > 0),
             "with an empty prompt": kept & (facts["no_prompt"] > 0),
             "with an empty answer": kept & (facts["empty"] > 0),
             "whose prompt ends in other tokens once an answer follows": kept & (facts["shifted"] > 0),
+            UNTEMPLATED: kept & (facts["untemplated"] > 0),
             "with identical answers": kept & (facts["identical"] > 0),
             "contradicted by another row": kept & contradicted,
             "repeating an earlier row": repeated,
@@ -85,10 +92,11 @@ class DataCheck:
         return {finding: np.flatnonzero(rows) for finding, rows in flags.items()}
 
     def text(self, trained_on: "DataCheck | None" = None, row_numbers: int = 0) -> str:
-        kept = self.facts[self.kept]
+        kept = {name: self.facts[name][self.kept] for name in ("pairs", "chosen_longer", "distinct", "tokens")}
+        total = f"{'its first ' * self.partial}{len(self.facts):,}"
         pairs = kept["pairs"].sum()
         lines = [
-            f"{self.name} data: {len(kept):,} of {len(self.facts):,} rows kept, {pairs:,} pairs. The chosen answer is "
+            f"{self.name} data: {self.kept.sum():,} of {total} rows kept, {pairs:,} pairs. The chosen answer is "
             f"the longer in {kept['chosen_longer'].sum() / pairs:.0%}. Sharing prefixes saves "
             f"{1 - kept['distinct'].sum() / kept['tokens'].sum():.0%} of the tokens."
         ]
@@ -97,6 +105,16 @@ class DataCheck:
                 shown = ", ".join(map(str, rows[:row_numbers])) + (", ..." if len(rows) > row_numbers else "")
                 lines.append(f"  {len(rows):,} {finding}" + (f": rows {shown}" if row_numbers else ""))
         return "\n".join(lines)
+
+
+def length_table(prompts: np.ndarray, answers: np.ndarray, counts: np.ndarray) -> str:
+    """Percentiles of uncut lengths. `answers` has `counts[i]` entries for the prompt `i`."""
+    together, levels = np.repeat(prompts, counts) + answers, (50, 90, 99, 100)
+    lines = [f"{'Tokens':20}" + "".join(f"{name:>8}" for name in ("median", "90%", "99%", "longest"))]
+    for name, lengths in (("prompt", prompts), ("answer", answers), ("prompt and answer", together)):
+        values = np.percentile(lengths, levels, method="inverted_cdf")
+        lines.append(f"  {name:18}" + "".join(f"{value:8,}" for value in values))
+    return "\n".join([*lines, f"max_length={values[2]} would keep 99% of the answers whole."])
 
 
 def marked_example(group: Group, tokenizer: Any) -> str:

@@ -1,32 +1,34 @@
 """A user's dataset to a tokenized one: validated, cached by `datasets`, and checked."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 import transformers
 from datasets import Dataset, Features, IterableDataset, List, Value
 from datasets.fingerprint import Hasher
 from transformers import TokenizersBackend
 
 from .. import __version__
-from .check import DataCheck, Facts, facts_of
+from ..notices import notify
+from .check import DataCheck, Facts, facts_of, length_table
 from .groups import ROW, answers_of, group_from_row
-from .layouts import (
-    MAX_ROW_CHARACTERS,
-    DataError,
-    answer_columns,
-    answers_hold_the_prompt,
-    has_empty_answer,
-    is_tokenized,
-    normalize_row,
-)
+from .layouts import is_tokenized, layout_of, plain_row
+from .rows import MAX_ANSWERS, MAX_ROW_CHARACTERS, Reading, read_numbered, survey
+from .templates import user_turn_end
 from .tokenize import SHIFTED, tokenize_rows, tokenizer_of
+from .turns import DataError, is_empty
+from .verdicts import unknown_layout
 
+STREAM_SAMPLE = 1000  # Rows of a stream that are checked before training. If none is usable, up to ten times as many.
 FACTS = "_facts"
 IDS, MASK = List(Value("int32")), List(Value("int8"))
 PAIR_FEATURES = {"chosen_ids": IDS, "rejected_ids": IDS, "chosen_mask": MASK, "rejected_mask": MASK}
 RANKED_FEATURES = {"completions_ids": List(IDS), "completions_mask": List(MASK), "scores": List(Value("float64"))}
+TOKEN_COLUMNS = {*PAIR_FEATURES, *RANKED_FEATURES}
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Limits:
 def _validate(row: dict[str, Any], index: int) -> None:
     if any(ids is None for ids in [row["prompt_ids"], *answers_of(row)]):
         raise DataError(f"Row {index}: a column of token ids is missing. Fill it in or remove the row.")
+    if len(answers_of(row)) > MAX_ANSWERS:
+        raise DataError(
+            f"Row {index}: it has more answers than the limit of {MAX_ANSWERS}. Split it into several rows."
+        )
     if sum(map(len, [row["prompt_ids"], *answers_of(row)])) > MAX_ROW_CHARACTERS:
         raise DataError(f"Row {index}: it is longer than the limit of {MAX_ROW_CHARACTERS:,} tokens. Shorten it.")
     for name in ("ref_chosen_logps", "ref_rejected_logps"):
@@ -51,6 +57,34 @@ def _validate(row: dict[str, Any], index: int) -> None:
                 f"Row {index}: `{name}` is {row[name]!r}, which is no log-probability. Correct it, or remove both "
                 "reference columns to have them computed."
             )
+
+
+def _require_scored_tokens(row: dict[str, Any], index: int) -> None:
+    for ids, mask in zip(answers_of(row), answers_of(row, "_mask"), strict=True):
+        if not len(ids) or (mask is not None and len(mask) and not np.any(mask)):
+            raise DataError(f"Row {index}: an answer has no token to score. Fill it in or remove the row.")
+
+
+def _refuse_stale_scores(old: dict[str, Any], new: dict[str, Any], index: int) -> None:
+    names = ("prompt_ids", "chosen_ids", "rejected_ids") if "ref_chosen_logps" in old else ()
+    if any(name in old and len(new[name]) and not np.array_equal(old[name], new[name]) for name in names):
+        raise DataError(
+            f"Row {index}: its text or the tokenizer has changed since `ref_chosen_logps` and `ref_rejected_logps` "
+            "were computed. Remove both columns."
+        )
+
+
+def _tokenized(
+    rows: list[dict[str, Any]], indices: list[int], processor: Any, reading: Reading
+) -> Iterable[tuple[dict[str, Any], dict[str, bool]]]:
+    """Each row with its tokens, and the facts that only its text shows."""
+    read = [read_numbered(row, index, reading) for row, index in zip(rows, indices, strict=True)]
+    marker = user_turn_end(processor) if any(isinstance(each.prompt, str) for each in read) else None
+    for row, index, text, ids in zip(rows, indices, read, tokenize_rows(read, indices, processor), strict=True):
+        _refuse_stale_scores(row, ids, index)
+        bare = isinstance(text.prompt, str) and marker is not None and marker not in text.prompt
+        facts = {"empty": any(map(is_empty, text.answers)), "shifted": ids[SHIFTED], "untemplated": bare}
+        yield {n: v for n, v in row.items() if n not in TOKEN_COLUMNS} | ids, facts | {"undecided": text.tied}
 
 
 def _facts(row: dict[str, Any], index: int, limits: Limits) -> Facts:
@@ -72,19 +106,16 @@ def _facts(row: dict[str, Any], index: int, limits: Limits) -> Facts:
 
 
 def _prepare_batch(
-    batch: dict[str, list[Any]], indices: list[int], processor: Any, limits: Limits, wanted: list[str], held: bool
+    batch: dict[str, list[Any]], indices: list[int], processor: Any, limits: Limits, wanted: list[str], reading: Reading
 ) -> dict[str, list[Any]]:
     rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
-    if is_tokenized(batch):
-        empty = [not all(answers_of(row)) for row in rows]
-    else:
-        normal = [normalize_row(row, index, held) for row, index in zip(rows, indices, strict=True)]
-        empty = [has_empty_answer(row) for row in normal]
-        rows = [row | ids for row, ids in zip(rows, tokenize_rows(normal, indices, processor), strict=True)]
-    tokenizer = tokenizer_of(processor)
-    for row, index, blank in zip(rows, indices, empty, strict=True):
+    found = [(row, {}) for row in rows] if is_tokenized(batch) else list(_tokenized(rows, indices, processor, reading))
+    rows, tokenizer = [row for row, _ in found], tokenizer_of(processor)
+    for (row, facts), index in zip(found, indices, strict=True):
         _validate(row, index)
-        noticed = {"empty": blank, "shifted": row.get(SHIFTED, False), "no_prompt": not len(row["prompt_ids"])}
+        if not facts.get("undecided"):
+            _require_scored_tokens(row, index)
+        noticed = facts | {"no_prompt": not len(row["prompt_ids"])}
         if noticed["no_prompt"]:  # The first token of an answer can only be scored after some other token.
             start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
             row["prompt_ids"] = np.array([start], np.int32)
@@ -104,9 +135,63 @@ def _as_lists(batch: dict[str, list[Any]], indices: list[int], **options: Any) -
     return {name: plain(cells) for name, cells in _prepare_batch(batch, indices, **options).items()}
 
 
-def _usable(facts: list[int]) -> bool:
-    known = Facts(*facts)
-    return not (known.no_room or known.undecided)
+class _Usable:
+    """A stream's filter. Past the rows that were checked up front, it says how many it drops, at each doubling."""
+
+    def __init__(self, name: str, checked: int) -> None:
+        self.name, self.checked, self.said = name, checked, 0
+        self.seen = self.dropped = 0
+
+    def __call__(self, facts: list[int], row: int) -> bool:
+        known = Facts(*facts)
+        usable = not (known.no_room or known.undecided)
+        self.dropped = (self.dropped if row >= self.seen else 0) + (not usable)  # Each epoch counts anew.
+        self.seen = row + 1
+        if not usable and row >= self.checked and self.dropped >= 2 * self.said:
+            self.said = self.dropped
+            notify(
+                f"the {self.name} stream has dropped {self.dropped:,} of {self.seen:,} rows so far, for a prompt that "
+                "fills `max_length` or for a tie."
+            )
+        return usable
+
+
+def _check_of(name: str, numbers: np.ndarray, limits: Limits, partial: bool = False) -> DataCheck:
+    check = DataCheck(name, numbers.reshape(-1).view([(field, np.int64) for field in Facts._fields]), partial)
+    if not check.kept.any():
+        causes = " and ".join(f"{len(rows):,} {finding}" for finding, rows in check.findings().items() if len(rows))
+        raise DataError(
+            f"No row of the {name} dataset is left, from row 0 on: {causes}. Raise `max_length` (now "
+            f"{limits.max_length}), or give rows with shorter prompts and a preferred answer."
+        )
+    return check
+
+
+def _prepare_stream(dataset: IterableDataset, name: str, options: dict[str, Any]) -> tuple[Any, DataCheck]:
+    stream = dataset.with_format(None).map(_as_lists, with_indices=True, batched=True, batch_size=64, fn_kwargs=options)
+    rows, sample, usable = iter(stream), [], False
+    for row in itertools.islice(rows, 10 * STREAM_SAMPLE):
+        sample.append(Facts(*row[FACTS]))
+        usable = usable or not (sample[-1].no_room or sample[-1].undecided)
+        if usable and len(sample) >= STREAM_SAMPLE:
+            break
+    check = _check_of(name, np.array(sample, np.int64), options["limits"], partial=next(rows, None) is not None)
+    return stream.filter(_Usable(name, len(sample)), input_columns=[FACTS, ROW]).remove_columns(FACTS), check
+
+
+def token_counts(dataset: Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of a prepared dataset: the lengths of its prompts and of its answers, and each prompt's number of answers."""
+    ranked = "completions_ids" in dataset.column_names
+    names = ["prompt_ids", *(["completions_ids"] if ranked else ["chosen_ids", "rejected_ids"])]
+    parts = []
+    for table in dataset.select_columns(names).with_format("arrow").iter(10_000):
+        prompts, *others = (pc.list_value_length(table[name]).to_numpy() for name in names)
+        if ranked:
+            parts.append((prompts, pc.list_value_length(pc.list_flatten(table[names[1]])).to_numpy(), others[0]))
+        else:
+            parts.append((prompts, np.stack(others, axis=1).ravel(), np.full(len(prompts), 2)))
+    prompts, answers, counts = map(np.concatenate, zip(*parts, strict=True))
+    return prompts, answers, counts
 
 
 def _fingerprint(dataset: Dataset, processor: Any, limits: Limits) -> str | None:
@@ -133,19 +218,21 @@ def first_row(dataset: Any, name: str) -> dict[str, Any]:
 
 def prepare(
     dataset: Any, processor: Any, limits: Limits, name: str, num_proc: int | None = None
-) -> tuple[Any, DataCheck | None]:
-    """The usable rows with their token columns added, and the check of them. A stream is not read, so has no check."""
-    columns = list(first_row(dataset, name))
-    ranked = "completions_ids" in columns if is_tokenized(columns) else "scores" in answer_columns(columns)
+) -> tuple[Any, DataCheck]:
+    """The usable rows with their token columns added, and the check of them: for a stream, of its first rows."""
+    row, streamed = first_row(dataset, name), isinstance(dataset, IterableDataset)
+    if is_tokenized(row):
+        ranked, reading = "completions_ids" in row, Reading()
+    elif known := layout_of(plain_row(row)):
+        rows = dataset.with_format(None) if streamed or dataset.format["type"] != "custom" else dataset
+        ranked, reading = known[1].ranked, survey(itertools.islice(rows, STREAM_SAMPLE if streamed else None))
+    else:
+        raise unknown_layout(dataset)
     added = {"prompt_ids": IDS, **(RANKED_FEATURES if ranked else PAIR_FEATURES)}
     added.update({ROW: Value("int64"), FACTS: List(Value("int64"))})
-    held = answers_hold_the_prompt(dataset)
-    options = {"processor": processor, "limits": limits, "wanted": list(added), "held": held}
-    if isinstance(dataset, IterableDataset):
-        stream = dataset.with_format(None).map(
-            _as_lists, with_indices=True, batched=True, batch_size=64, fn_kwargs=options
-        )
-        return stream.filter(_usable, input_columns=FACTS).remove_columns(FACTS), None
+    options = {"processor": processor, "limits": limits, "wanted": list(added), "reading": reading}
+    if streamed:
+        return _prepare_stream(dataset, name, options)
 
     if dataset.format["type"] != "custom":
         dataset = dataset.with_format(None)
@@ -159,13 +246,8 @@ def prepare(
         new_fingerprint=_fingerprint(dataset, processor, limits),
         desc=f"Tokenizing {name} dataset",
     ).with_format(None)
-    numbers = dataset.data.column(FACTS).combine_chunks().flatten().to_numpy()
-    check = DataCheck(name, numbers.view([(field, np.int64) for field in Facts._fields]))
-    if not check.kept.any():
-        causes = " and ".join(f"{len(rows):,} {finding}" for finding, rows in check.findings().items() if len(rows))
-        raise DataError(
-            f"No row of the {name} dataset is left, from row 0 on: {causes}. Raise `max_length` (now "
-            f"{limits.max_length}), or give rows with shorter prompts and a preferred answer."
-        )
+    check = _check_of(name, dataset.data.column(FACTS).combine_chunks().flatten().to_numpy(), limits)
+    whole = dataset
+    check.lengths = lambda: length_table(*token_counts(whole))
     dataset = dataset.remove_columns(FACTS)
     return (dataset if check.kept.all() else dataset.select(np.flatnonzero(check.kept))), check

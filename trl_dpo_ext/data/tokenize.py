@@ -1,4 +1,4 @@
-"""Normalised rows to tokens. A row that TRL reads correctly gives exactly TRL's tokens."""
+"""Rows to tokens. A row that TRL reads correctly gives exactly TRL's tokens."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from transformers import ProcessorMixin, TokenizersBackend
 from trl.data_utils import prepare_multimodal_messages
 
 from .groups import shared_length
-from .layouts import DataError, Message
+from .templates import Rendered, render_row
+from .turns import DataError, Message, Preference, speaker_of
 
 SHIFTED = "_shifted"  # Whether the prompt alone has other tokens than it has before an answer.
 _ENCODING_STEPS = ("apply_chat_template", "__call__", "_encode_plus")
@@ -25,17 +26,30 @@ def _encode_texts(tokenizer: Any, texts: list[str], add_special_tokens: bool) ->
     return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
 
 
-def _encode_chats(tokenizer: Any, chats: list[Any], options: dict[str, Any]) -> list[list[int]]:
-    def usual(some: list[Any]) -> list[list[int]]:
-        return tokenizer.apply_chat_template(some, return_dict=False, tokenizer_kwargs={"verbose": False}, **options)
-
-    stock = all(getattr(type(tokenizer), name, None) is getattr(TokenizersBackend, name) for name in _ENCODING_STEPS)
+def _encode_rendered(processor: Any, rows: list[Rendered]) -> list[np.ndarray]:
+    """Each row's prompt, then its sequences. The tokens are those of `apply_chat_template`."""
+    tokenizer, options = tokenizer_of(processor), _options(rows[0].row)
+    stock = all(getattr(type(processor), name, None) is getattr(TokenizersBackend, name) for name in _ENCODING_STEPS)
     if not stock or options.get("sanitize_control_tokens", tokenizer.sanitize_control_tokens):
-        return usual(chats)
+        return [
+            tokens
+            for row, _, _ in rows
+            for chats, as_prompt in (([row.prompt], True), (_sequences(row), False))
+            for tokens in encode(processor, chats, as_prompt, **_options(row))
+        ]
+    texts = [text for row in rows for text in (row.prompt, *row.sequences)]
     # The usual call also turns the backend's padding and truncation off. The rest skip the offsets that it computes.
-    first = usual(chats[:1])
-    texts = tokenizer.apply_chat_template(chats[1:], tokenize=False, **options) if chats[1:] else []
-    return first + [each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    first = _encode_texts(tokenizer, texts[:1], add_special_tokens=False)
+    rest = tokenizer.backend_tokenizer.encode_batch_fast(texts[1:], add_special_tokens=False)
+    return first + [np.array(each.ids, np.int32) for each in rest]
+
+
+def _options(row: Preference) -> dict[str, Any]:
+    return {"tools": row.tools or None, **row.template_options}
+
+
+def _sequences(row: Any) -> list[Any]:
+    return [row.prompt + answer for answer in row.answers]
 
 
 def encode(processor: Any, texts: list[Any], as_prompt: bool = False, **options: Any) -> list[np.ndarray]:
@@ -46,14 +60,9 @@ def encode(processor: Any, texts: list[Any], as_prompt: bool = False, **options:
             texts, lambda text: bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
         )
         return [ids for bos, run in has_bos for ids in _encode_texts(tokenizer, list(run), not bos)]
-    if not (processor.chat_template or options.get("chat_template")):
-        raise DataError(
-            "it is a chat, and the tokenizer has no chat template. Set `tokenizer.chat_template`, or give `prompt`, "
-            "`chosen` and `rejected` as strings."
-        )
     options["add_generation_prompt"] = as_prompt
     if processor is tokenizer:
-        batch = _encode_chats(tokenizer, texts, options)
+        batch = tokenizer.apply_chat_template(texts, return_dict=False, tokenizer_kwargs={"verbose": False}, **options)
     else:
         chats = map(prepare_multimodal_messages, texts)
         batch = [processor.apply_chat_template(chat, tokenize=True, **options)[0] for chat in chats]
@@ -65,7 +74,7 @@ def assistant_mask(processor: Any, chat: list[Message], first: int, tokens: np.n
     mask = np.zeros(len(tokens), np.int8)
     tokenizer = tokenizer_of(processor)
     special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
-    for turn in (turn for turn in range(first, len(chat)) if chat[turn]["role"] == "assistant"):
+    for turn in (turn for turn in range(first, len(chat)) if chat[turn]["role"] == speaker_of(chat[first:])):
         (opening,) = encode(processor, [chat[:turn]], as_prompt=True, **options)
         before, through = encode(processor, [chat[:turn], chat[: turn + 1]], **options)
         start, end = shared_length(opening, tokens), shared_length(through, tokens)
@@ -82,46 +91,48 @@ def assistant_mask(processor: Any, chat: list[Message], first: int, tokens: np.n
     return mask
 
 
-def _answers(row: dict[str, Any], eos: str | None) -> list[Any]:
-    answers = row["completions"] if "completions" in row else [row["chosen"], row["rejected"]]
-    return [a + eos if isinstance(a, str) and eos and not a.endswith(eos) else a for a in answers]
+def _with_end(answer: Any, eos: str | None) -> str:
+    return answer if not eos or answer.rstrip().endswith(eos.rstrip()) else answer + eos
 
 
-def _tokenize_alike(rows: list[dict[str, Any]], processor: Any, options: dict[str, Any]) -> list[dict[str, Any]]:
-    answers = [_answers(row, tokenizer_of(processor).eos_token) for row in rows]
-    prompts = encode(processor, [row["prompt"] for row in rows], as_prompt=True, **options)
-    joined = [row["prompt"] + answer for row, own in zip(rows, answers, strict=True) for answer in own]
-    encoded = iter(encode(processor, joined, **options))
-    results = []
-    for row, prompt, own in zip(rows, prompts, answers, strict=True):
-        sequences = [next(encoded) for _ in own]
-        # Tokens can merge across the end of the prompt, so the answers start where the encodings part.
-        cut = min(shared_length(prompt, tokens) for tokens in sequences)
-        masks = [
-            assistant_mask(processor, row["prompt"] + answer, len(row["prompt"]), tokens, **options)[cut:]
-            if isinstance(answer, list) and any(turn["role"] != "assistant" for turn in answer)
-            else np.zeros(0, np.int8)
-            for answer, tokens in zip(own, sequences, strict=True)
-        ]
-        ids = [tokens[cut:] for tokens in sequences]
-        if "completions" in row:
-            result = {"completions_ids": ids, "completions_mask": masks, "scores": row["scores"]}
-        else:
-            result = {"chosen_ids": ids[0], "rejected_ids": ids[1], "chosen_mask": masks[0], "rejected_mask": masks[1]}
-        results.append({"prompt_ids": prompt[:cut], SHIFTED: cut < len(prompt), **result})
-    return results
+def _encode_plain(processor: Any, rows: list[Any]) -> list[np.ndarray]:
+    eos = tokenizer_of(processor).eos_token
+    texts = [row.prompt + end for row in rows for end in ("", *(_with_end(answer, eos) for answer in row.answers))]
+    return encode(processor, texts)
 
 
-def tokenize_rows(rows: Sequence[dict[str, Any]], indices: Sequence[int], processor: Any) -> list[dict[str, Any]]:
+def _columns(processor: Any, row: Any, prompt: np.ndarray, sequences: list[np.ndarray]) -> dict[str, Any]:
+    # Tokens can merge across the end of the prompt, so the answers start where the encodings part.
+    cut = min(shared_length(prompt, tokens) for tokens in sequences)
+    masks = [
+        assistant_mask(processor, row.prompt + answer, len(row.prompt), tokens, **_options(row))[cut:]
+        if isinstance(answer, list) and len({turn["role"] for turn in answer}) > 1
+        else np.zeros(0, np.int8)
+        for answer, tokens in zip(row.answers, sequences, strict=True)
+    ]
+    ids = [tokens[cut:] for tokens in sequences]
+    if row.ranked:
+        result = {"completions_ids": ids, "completions_mask": masks, "scores": row.scores}
+    else:
+        result = {"chosen_ids": ids[0], "rejected_ids": ids[1], "chosen_mask": masks[0], "rejected_mask": masks[1]}
+    return {"prompt_ids": prompt[:cut], SHIFTED: cut < len(prompt), **result}
+
+
+def _tokenize_alike(rows: list[Preference], processor: Any) -> list[dict[str, Any]]:
+    if isinstance(rows[0].prompt, str):
+        encoded = iter(_encode_plain(processor, rows))
+    else:
+        rendered = [render_row(processor, row) for row in rows]
+        rows, encoded = [each.row for each in rendered], iter(_encode_rendered(processor, rendered))
+    return [_columns(processor, row, next(encoded), [next(encoded) for _ in row.answers]) for row in rows]
+
+
+def tokenize_rows(rows: Sequence[Preference], indices: Sequence[int], processor: Any) -> list[dict[str, Any]]:
     """`prompt_ids`, and ids and a mask for each answer. An empty mask means that every token is scored."""
-
-    def kind(row: dict[str, Any]) -> tuple[type, dict[str, Any]]:
-        return type(row["prompt"]), {"tools": row.get("tools") or None, **(row.get("chat_template_kwargs") or {})}
-
     try:
-        runs = itertools.groupby(rows, kind)
-        return [result for (_, options), run in runs for result in _tokenize_alike(list(run), processor, options)]
-    except (DataError, TemplateError, TypeError) as error:
+        runs = itertools.groupby(rows, lambda row: (type(row.prompt), row.template_options))
+        return [result for _, run in runs for result in _tokenize_alike(list(run), processor)]
+    except (DataError, TemplateError) as error:
         if len(rows) > 1:  # Find the row at fault.
             for row, index in zip(rows, indices, strict=True):
                 tokenize_rows([row], [index], processor)

@@ -18,15 +18,15 @@ from .rounding import Dice, round_into
 
 @torch.no_grad()
 def layers_on_the_grid(model: torch.nn.Module, dtype: torch.dtype) -> list[str]:
-    """The trainable linear layers whose fp32 weights came from half precision.
+    """The trainable linear layers whose weights are finer than `dtype`, but came from half precision.
 
     In any others, some weights lie close to the next value, so autocast's own rounding shows a move on average.
     """
 
     def on_the_grid(weight: Any) -> bool:
-        if not weight.requires_grad or weight.dtype != torch.float32 or weight.is_meta:
+        if not weight.requires_grad or weight.dtype in (dtype, torch.bfloat16) or weight.is_meta:
             return False
-        rows = weight[:: max(len(weight) // 16, 1)]
+        rows = weight[:: max(len(weight) // 16, 1)].float()
         return bool(rows.any()) and any(torch.equal(rows, rows.to(half).float()) for half in {dtype, torch.bfloat16})
 
     linear = {name: layer for name, layer in model.named_modules() if type(layer) in (torch.nn.Linear, Conv1D)}
@@ -40,9 +40,9 @@ def rounded_weights(model: Any, names: Sequence[str], dtype: torch.dtype | None,
     """
     dice, copies = Dice(seed), {}
     for layer in map(model.get_submodule, names):
-        if dtype is not None and layer.weight.dtype == torch.float32:
+        if dtype is not None and layer.weight.dtype not in (dtype, torch.bfloat16):
             copies[layer] = torch.empty_like(layer.weight, dtype=dtype)
-            round_into(copies[layer], layer.weight.detach(), dice)
+            round_into(copies[layer], layer.weight.detach().float(), dice)
     return copies
 
 
@@ -55,7 +55,7 @@ class _StandsFor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.float(), None
+        return grad, None  # Autograd casts it to the weight's dtype.
 
 
 @contextmanager

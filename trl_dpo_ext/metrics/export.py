@@ -2,19 +2,14 @@
 
 import csv
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
+from ..data.cells import needs_text_mark
+
 FORMATS = (".parquet", ".jsonl", ".csv")
-_NOT_TEXT = re.compile(r"[\t\r]|\s*([=+\-@]|([\d.][\d.,:/%e\s-]*|true|false)$)", re.IGNORECASE)
-
-
-def needs_text_mark(text: str) -> bool:
-    """Whether a spreadsheet would run this as a formula, or turn it into a number, a date or a truth value."""
-    return bool(_NOT_TEXT.match(text))
 
 
 def _cell(value: Any) -> Any:

@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 from datasets import Dataset
 
-from ..data.layouts import DataError, normalize
+from ..data.rows import read_row
+from ..data.turns import DataError
 from . import plots
 from .table import SCORE_COLUMNS, table_metrics, tied_margins
 
@@ -46,7 +47,7 @@ def _as_text(value: Any, keep_end: bool = False) -> str:
 
 def _disputed_pair(row: dict[str, Any]) -> dict[str, Any]:
     try:
-        texts = normalize(row)
+        texts = read_row(row).as_row()
     except DataError:  # The table has tokens only.
         return {"scores": row}
     if "completions" in texts:

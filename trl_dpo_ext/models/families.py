@@ -31,6 +31,14 @@ def backbone(base: Any) -> Any:
     return base.model if base.base_model is base else base.base_model
 
 
+def refuse_encoder_decoder(config: Any) -> None:
+    if getattr(config, "is_encoder_decoder", False):
+        raise ValueError(
+            f"{config.model_type} is an encoder-decoder model, whose encoder would read the answers that it is to "
+            "score. Use a decoder-only model."
+        )
+
+
 def is_listed(model: Any) -> bool:
     base = language_model(model)
     stock = type(backbone(base)).__module__.startswith(("transformers.models.", "torch.distributed."))

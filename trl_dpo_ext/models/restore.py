@@ -22,6 +22,20 @@ def remove_fused_head(model: Any) -> None:
 
 
 @contextmanager
+def keeping_trainable_weights(model: Any) -> Iterator[None]:
+    """Loading an adapter puts new fp32 weights in place of half-precision ones, unknown to the optimizer."""
+    named = model.named_parameters(remove_duplicate=False)
+    before = {name: weight for name, weight in named if weight.requires_grad and weight.element_size() == 2}
+    dtypes = {name: weight.dtype for name, weight in before.items()}
+    yield
+    for name, weight in before.items():
+        if (loaded := model.get_parameter(name)).dtype != dtypes[name]:
+            weight.data = loaded.data.to(dtypes[name])
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, weight.requires_grad_())
+
+
+@contextmanager
 def left_as_found(model: Any) -> Iterator[None]:
     """Holds after an interruption too."""
     base = language_model(model)

@@ -10,6 +10,7 @@ from accelerate.utils import is_peft_model
 from trl.models import prepare_fsdp
 from trl.trainer.utils import create_model_from_path
 
+from ..compat.quantized import keep_gradients_flowing
 from ..config import option
 from ..data.prepare import Limits
 from ..engine.kernels import settle
@@ -26,6 +27,8 @@ HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def limits_of(models: list[Any], max_length: int | None, keep_end: bool = False) -> Limits:
+    for model in models:
+        families.refuse_encoder_decoder(language_model(model).config)
     positions = min(filter(None, map(families.position_limit, models)), default=None)
     return Limits(max_length, keep_end, positions, min(map(families.vocabulary_size, models)))
 
@@ -62,6 +65,8 @@ def build_scorer(
     models: list[Any], device: torch.device, tree: bool, pad_token_id: int, precision: str = "no", engine: bool = False
 ) -> Scorer:
     """`precision` is accelerate's mixed precision. Autocast applies it, unless an `engine` casts the weights."""
+    for model in models:
+        keep_gradients_flowing(model)
     asked, own = HALF_DTYPES.get(precision), [language_model(model).dtype for model in models]
     kernels = settle(device, asked or own[0], families.head_width(models[0]) if tree else None)
     scorer = Scorer(device, tree, pad_token_id, None if engine else asked, kernels=kernels)

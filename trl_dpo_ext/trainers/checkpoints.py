@@ -1,12 +1,15 @@
-"""Saving and resuming."""
+"""Saving and resuming, and the optimizer that is set up around them."""
 
 from pathlib import Path
 from typing import Any
 
 import trl
 
+from ..models.restore import keeping_trainable_weights
+from ..notices import notify
 from ..parallel.shards import gathered_state_dict, is_partitioned
 from ..reference import checkpoints
+from .updates import LOSES_UPDATES, dither_zero_masters, keep_small_updates
 
 
 class CheckpointHooks(trl.DPOTrainer):
@@ -37,6 +40,25 @@ class CheckpointHooks(trl.DPOTrainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._keep_small_updates(resuming=True)  # First, or loading would round the optimizer's state.
         super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _keep_small_updates(self, resuming: bool) -> None:
+        seed = self.args.seed
+        if self.is_deepspeed_enabled:
+            if not resuming:
+                dither_zero_masters(self.model, seed)
+        elif self._updates_in_backward:
+            if any(weight.requires_grad and weight.element_size() == 2 for weight in self.model.parameters()):
+                notify(LOSES_UPDATES)
+        elif way := keep_small_updates(self.optimizer, self._ranks, seed, lambda: self.state.global_step):
+            self._update_note = f" Half-precision weights learn through {way}."
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        with keeping_trainable_weights(self.model):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        with keeping_trainable_weights(self.model):
+            super()._load_best_model()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         # Without its gather flag, ZeRO-3 saves no loadable weights; and before training there is no engine to ask.

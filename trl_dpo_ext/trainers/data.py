@@ -13,7 +13,7 @@ from ..config import option
 from ..data.check import DataCheck
 from ..data.collate import OWN_COLUMNS, PackCollator
 from ..data.groups import ROW
-from ..data.prepare import first_row, prepare
+from ..data.prepare import first_row, prepare, token_counts
 from ..data.streams import as_many_on_every_rank, mark_repeats
 from ..engine.memory import scoring_budget
 from ..engine.packing import Plan
@@ -34,7 +34,7 @@ class DataHooks(trl.DPOTrainer):
             dataset, check = prepare(dataset, processing_class, self._limits, dataset_name, args.dataset_num_proc)
         if dataset_name == "score":
             note_unscored(check)
-        elif check is not None:
+        else:
             self.accelerator.print(check.text(None if dataset_name == "train" else self._train_check))
         if dataset_name == "train":
             self._train_check = check
@@ -82,6 +82,19 @@ class DataHooks(trl.DPOTrainer):
             loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training)
         mark_repeats(loader)
         return loader
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        """Samplers that group by length look for a column of lengths, or else for `input_ids`."""
+        dataset, name = self.train_dataset, self.args.length_column_name
+        if self.args.train_sampling_strategy in ("group_by_length", "batch_rebalance") and isinstance(dataset, Dataset):
+            if name in dataset.column_names:
+                return super()._get_train_sampler(dataset)
+            if "prompt_ids" not in dataset.column_names:
+                raise ValueError(f"To sample rows with images by length, give each row's length in a `{name}` column.")
+            prompts, answers, counts = token_counts(dataset)
+            longest = prompts + np.maximum.reduceat(answers, counts.cumsum() - counts)
+            train_dataset = Dataset.from_dict({name: longest})
+        return super()._get_train_sampler(train_dataset)
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> tuple[list[Any], Any]:
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)

@@ -31,9 +31,8 @@ from ..legacy import overrides, refuse_old_hooks, refuse_old_options
 from ..metrics.advice import Advisor
 from ..metrics.records import Records, Scored, logged_metrics
 from ..models.dropout import dropout_rates, zeroed
-from ..models.families import language_model
+from ..models.families import language_model, refuse_encoder_decoder
 from ..models.restore import left_as_found, remove_fused_head
-from ..notices import notify
 from ..parallel.ranks import Ranks, check_launch
 from ..reference.models import SeparateModel
 from ..reference.scores import Reference, reference_logps
@@ -46,7 +45,6 @@ from .evaluation import EvaluationHooks
 from .planner import Planner, explaining_lack_of_memory, sharding_of
 from .reference import ReferenceHooks, SyncReference
 from .step import Step, mark_padding_rows, not_finite
-from .updates import dither_zero_masters, keep_small_updates
 
 
 class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
@@ -80,6 +78,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         validate(args, own_loss=self._overrides("dpo_loss", "compute_loss"))
         if args.deepspeed_plugin is None:  # A plain `trl.DPOConfig` has not seen to it. DeepSpeed's config is final.
             avoid_emulated_bf16(args)
+        refuse_encoder_decoder(getattr(model, "config", None))
         given = [] if train_dataset is None else [("train", train_dataset)]
         samples = [first_row(dataset, name) for name, dataset in given + named(eval_dataset)]
         # TRL looks at one row, to tell text from images.
@@ -254,7 +253,10 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
             self._resume(Path(resume_from_checkpoint))
         try:
             with left_as_found(self.model), reusing_memory(self.args.device), explaining_lack_of_memory(self.args):
-                return super().train(resume_from_checkpoint, *args, **kwargs)
+                output = super().train(resume_from_checkpoint, *args, **kwargs)
+            if callable(getattr(self.optimizer, "eval", None)):  # A schedule-free one then puts its average in place.
+                self.optimizer.eval()
+            return output
         finally:
             self._step, self.is_in_train = Step(), False
 
@@ -335,17 +337,6 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         if args.sync_ref_model:
             self.add_callback(SyncReference(source))
             self._reference.moving_layers = self._layers_on_the_grid, args.seed
-
-    def _keep_small_updates(self, resuming: bool) -> None:
-        seed = self.args.seed
-        if self.is_deepspeed_enabled:
-            if not resuming:
-                dither_zero_masters(self.model, seed)
-        elif self._updates_in_backward:
-            if any(weight.requires_grad and weight.element_size() == 2 for weight in self.model.parameters()):
-                notify("this optimizer updates half-precision weights by itself, and loses small updates. Use fp32.")
-        elif way := keep_small_updates(self.optimizer, self._ranks, seed, lambda: self.state.global_step):
-            self._update_note = f" Half-precision weights learn through {way}."
 
     def _new_planner(self) -> Planner:
         return Planner(

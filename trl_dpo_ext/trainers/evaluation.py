@@ -34,8 +34,8 @@ class EvaluationHooks(trl.DPOTrainer):
                 stack.enter_context(attributes(self, _runnable=True))
                 if self.is_deepspeed_enabled and self.deepspeed is None:
                     stack.enter_context(assembly.before_the_engine(self.model, self.accelerator))
-                elif self.is_fsdp_enabled or self.args.bf16_full_eval or self.args.fp16_full_eval:
-                    with left_as_found(self.model):  # With no batches, this only shards or casts the model.
+                elif self.is_fsdp_enabled:
+                    with left_as_found(self.model):  # With no batches, this only shards the model.
                         Trainer.evaluation_loop(self, [], "Evaluation")
                 self._reference.refresh()
             stack.enter_context(self._in_evaluation_precision())

@@ -46,10 +46,10 @@ class ReferenceHooks(trl.DPOTrainer):
 
     @contextmanager
     def _in_evaluation_precision(self) -> Iterator[None]:
-        """fp32 for policy and reference alike, unless the user asked for half precision."""
+        """fp32 for policy and reference alike."""
         reference, models = self._reference, (self.model, self._reference.source.module)
         rounds = any(self._scorer.coarsest_dtype(model) != torch.float32 for model in models)
-        if rounds and not (self.args.bf16_full_eval or self.args.fp16_full_eval):
+        if rounds:
             reference = reference.in_fp32(self.model)
         with attributes(self, _reference=reference, _scorer=reference.scorer):
             yield

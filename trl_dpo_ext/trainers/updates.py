@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from ..compat.optimizers import adopt_half_weights
 from ..engine.memory import free_bytes
 from ..engine.rounding import GAP, Dice, dither, round_into
+from ..notices import notify
 from ..parallel.ranks import Ranks
 from ..parallel.shards import local_part
 
@@ -22,6 +23,7 @@ MASTER_BYTES = 18
 REMAINDERS = "half_precision_remainders"  # Their key in the optimizer's saved state.
 # Their optimizers keep a step count for each weight, so they can take one weight at a time.
 WEIGHT_BY_WEIGHT = ("torch.optim.", "bitsandbytes.", "transformers.optimization")
+LOSES_UPDATES = "this optimizer reaches its weights by itself, so small updates round away. Load the model in fp32."
 
 
 def _weights(optimizer: Optimizer) -> list[Tensor]:
@@ -87,12 +89,12 @@ class MasterWeights:
         masters = {weight: rest.add_(weight) for weight, rest in zip(self.weights, self.remainders, strict=True)}
         try:
             for weight, master in masters.items():
-                master.grad = None if weight.grad is None else weight.grad.float()
+                master.requires_grad_().grad = None if weight.grad is None else weight.grad.float()
             with _working_on(self.optimizer, masters):
                 return call()
         finally:
             for weight, master in masters.items():
-                master.grad = None
+                master.requires_grad_(False).grad = None
                 weight.copy_(master)
                 master.sub_(weight)
 
@@ -130,10 +132,10 @@ class RandomRounding:
         exact, state = weight.detach().float(), self.optimizer.state[weight]
         for name in self._moments(weight):
             state[name] = state[name].float()
-        exact.grad = gradient.float()
+        exact.requires_grad_().grad = gradient.float()
         with _working_on(self.optimizer, {weight: exact}):
             step()
-        exact.grad = None
+        exact.requires_grad_(False).grad = None
         round_into(local_part(weight.detach()), local_part(exact), dice)
         del exact
         # Adam's second moment changes by a thousandth in a step, which the nearest bf16 would lose too.
@@ -154,6 +156,25 @@ class RandomRounding:
             load()
 
 
+def _reaches(value: Any, weights: set[Tensor], depth: int) -> bool:
+    if isinstance(value, Tensor):
+        return value in weights
+    if isinstance(value, torch.nn.Module):
+        return not weights.isdisjoint(value.parameters())
+    if isinstance(value, Optimizer):
+        value = value.param_groups
+    items = (
+        [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else []
+    )
+    return depth > 0 and any(_reaches(item, weights, depth - 1) for item in items)
+
+
+def takes_stand_ins(optimizer: Optimizer) -> bool:
+    """Whether it finds its weights through `param_groups` alone, and not by a list or an inner optimizer of its own."""
+    others = [value for name, value in vars(optimizer).items() if name not in ("param_groups", "state")]
+    return not _reaches(others, set(half_weights(optimizer)), depth=5)
+
+
 def masters_fit(weights: list[Tensor]) -> bool:
     """They may take half of what is free, which leaves the other half to activations."""
     counts: Counter[torch.device] = Counter()
@@ -169,6 +190,9 @@ def keep_small_updates(
     optimizer = accelerated.optimizer
     weights = half_weights(optimizer)
     if weights and "keeps_small_updates" not in vars(optimizer):
+        if not takes_stand_ins(optimizer):
+            notify(LOSES_UPDATES)
+            return None
         if hasattr(optimizer, "check_overrides"):  # bitsandbytes finds the embeddings by their identity, once.
             optimizer.check_overrides()
         # FSDP saves an optimizer's state weight by weight, and would leave the remainders out.
