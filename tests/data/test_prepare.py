@@ -1,7 +1,9 @@
 import json
+import random
 
 import pytest
 import tiny
+import tokenizers
 import transformers
 from datasets import Dataset
 
@@ -348,3 +350,37 @@ def test_sampling_by_length(strategy):
     assert sorted(sum(batches, [])) == list(range(3, 19))
     assert strategy != "group_by_length" or all(b[1:] == sorted(b[1:], reverse=True) for b in batches), batches
     assert trainer.train().global_step == 4
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"lstrip": True}, {"rstrip": True}, {"normalized": True}, {"single_word": True}]
+)
+@pytest.mark.parametrize("metaspace", [False, True])
+def test_a_prompt_that_is_encoded_once_gives_the_tokens_of_whole_chats(options, metaspace):
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = (
+        tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+        if metaspace
+        else tokenizers.pre_tokenizers.ByteLevel()
+    )
+    rng = random.Random(0)
+
+    def text():
+        return "".join(rng.choices(["a", "b", " ", "\n", "<s>", "</s>", "<s>x"], k=rng.randint(1, 8)))
+
+    core.train_from_iterator(["user assistant ab ba\n<s></s>x"], tokenizers.trainers.BpeTrainer(show_progress=False))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=tiny.TEMPLATE)
+    marks = [tokenizers.AddedToken(mark, special=True, **{"normalized": False} | options) for mark in ("<s>", "</s>")]
+    tokenizer.add_tokens(marks, special_tokens=True)
+    rows = [
+        {
+            "prompt": [turn("user", text())],
+            "chosen": [turn("assistant", text())],
+            "rejected": [turn("assistant", text())],
+        }
+        for _ in range(50)
+    ]
+    for row in prepared(rows, tokenizer=tokenizer)[0]:
+        for side in ("chosen", "rejected"):
+            whole = tokenizer.apply_chat_template(row["prompt"] + row[side], return_dict=False)
+            assert row["prompt_ids"] + row[f"{side}_ids"] == whole

@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 import tiny
 import trl
+from jinja2 import TemplateError
 from test_layouts import FILES, rows_of
 
+from trl_dpo_ext.compat.templates import plain_renderer
 from trl_dpo_ext.data.groups import group_from_row
 from trl_dpo_ext.data.rows import read_row
+from trl_dpo_ext.data.templates import render
 from trl_dpo_ext.data.tokenize import tokenize_rows
 from trl_dpo_ext.data.turns import DataError
 
@@ -106,6 +109,20 @@ def test_a_row_arrives_whole_or_is_refused(template):
         assert not re.search(r"""'type': 'text'|\\"x\\"|None""", scored), scored
         outcomes["whole"] += 1
     assert outcomes["whole"] >= 8, outcomes
+
+
+@pytest.mark.parametrize("template", sorted(TEMPLATES))
+def test_plain_chats_are_rendered_as_apply_chat_template_does(monkeypatch, template):
+    tokenizer, chat = tiny._tokenizer(), [turn("user", "A"), turn("assistant", "B"), turn("user", "C")]
+    monkeypatch.setattr(tokenizer, "chat_template", TEMPLATES[template])
+
+    def outcome(write):
+        try:
+            return [write(chat[:2], False), write(chat, True)]
+        except TemplateError as error:
+            return str(error)
+
+    assert outcome(plain_renderer(tokenizer)) == outcome(lambda *arguments: render(tokenizer, *arguments, [], {}))
 
 
 ASK = {"prompt": [turn("user", "Hi?")], "rejected": [turn("assistant", "No")]}

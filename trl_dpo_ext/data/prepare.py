@@ -246,7 +246,7 @@ def prepare(
         new_fingerprint=_fingerprint(dataset, processor, limits),
         desc=f"Tokenizing {name} dataset",
     ).with_format(None)
-    check = _check_of(name, dataset.data.column(FACTS).combine_chunks().flatten().to_numpy(), limits)
+    check = _check_of(name, np.concatenate([part.flatten() for part in dataset.data.column(FACTS).chunks]), limits)
     whole = dataset
     check.lengths = lambda: length_table(*token_counts(whole))
     dataset = dataset.remove_columns(FACTS)

@@ -58,7 +58,7 @@ def _holds(whole: Any, part: Any) -> bool:
 
 def context_of(row: Row, name: str | None, prompt: Text) -> dict[str, Any]:
     """The columns beside the prompt's own, `name`, that add something to it."""
-    filled = {other: row[other] for other in CONTEXT_NAMES if other != name and _is_filled(row.get(other))}
+    filled = {other: row[other] for other in CONTEXT_NAMES if other in row and other != name and _is_filled(row[other])}
     # Alpaca's input is often a word of its instruction, and is meant all the same.
     return {
         other: value
@@ -69,7 +69,7 @@ def context_of(row: Row, name: str | None, prompt: Text) -> dict[str, Any]:
 
 def refuse_second_prompt(row: Row, name: str, prompt: Text, answers: list[Text]) -> None:
     for other in PROMPT_NAMES:
-        texts = [] if other == name or other in CONTEXT_NAMES else list(strings(row.get(other)))
+        texts = [] if other not in row or other == name or other in CONTEXT_NAMES else strings(row[other])
         # Beside a column named `prompt`, a single word is more likely a label or an id.
         if any(" " in text or name != "prompt" for text in texts) and not _holds([prompt, answers], texts):
             raise DataError(

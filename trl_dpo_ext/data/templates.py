@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from transformers import ProcessorMixin
 from trl.data_utils import prepare_multimodal_messages
 
+from ..compat.templates import Renderer
 from .turns import DataError, Message, Preference, strings, tool_names
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -105,7 +106,7 @@ def _pieces(turn: Message, in_prompt: bool) -> Iterator[tuple[str, str]]:
     texts = [("text", text) for text in strings(turn["content"])]
     if in_prompt and turn["role"] == "assistant":
         texts = [(kind, text.rpartition("</think>")[2]) for kind, text in texts]
-    else:
+    elif len(turn) > 2:
         texts += [("reasoning", text) for key in REASONING_KEYS for text in strings(turn.get(key))]
     for call in turn.get("tool_calls", ()):
         function = call.get("function", call)
@@ -142,15 +143,22 @@ def _check(row: Preference, answer: list[Message], prompt: str, whole: str) -> N
             raise DataError("the chat template writes a list of parts as code. Give each turn's `content` as a string.")
 
 
-def render_row(processor: Any, row: Preference) -> Rendered:
+def _renderer(processor: Any, row: Preference, chats: list[Any], plain: Renderer | None) -> Renderer:
+    simple = all(len(turn) == 2 and isinstance(turn["content"], str) for chat in chats for turn in chat)
+    if plain and simple and not (row.tools or row.template_options):
+        return plain
+    return lambda chat, as_prompt: render(processor, chat, as_prompt, row.tools, row.template_options)
+
+
+def render_row(processor: Any, row: Preference, plain: Renderer | None = None) -> Rendered:
     """In the first form of the row that the template renders whole."""
     losses: list[DataError] = []
     refusals: list[DataError] = []
     for form in _forms(row):
         try:
             chats: list[Any] = [form.prompt, *form.answers]
-            prompt = render(processor, chats[0], True, form.tools, form.template_options)
-            sequences = [render(processor, chats[0] + a, False, form.tools, form.template_options) for a in chats[1:]]
+            write = _renderer(processor, form, chats, plain)
+            prompt, sequences = write(chats[0], True), [write(chats[0] + answer, False) for answer in chats[1:]]
             for answer, whole in zip(chats[1:], sequences, strict=True):
                 _check(form, answer, prompt, whole)
             return Rendered(form, prompt, sequences)

@@ -1,7 +1,9 @@
 """Rows to tokens. A row that TRL reads correctly gives exactly TRL's tokens."""
 
 import itertools
+import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,13 @@ from jinja2 import TemplateError
 from transformers import ProcessorMixin, TokenizersBackend
 from trl.data_utils import prepare_multimodal_messages
 
+from ..compat.templates import plain_renderer
 from .groups import shared_length
 from .templates import Rendered, render_row
 from .turns import DataError, Message, Preference, speaker_of
 
 SHIFTED = "_shifted"  # Whether the prompt alone has other tokens than it has before an answer.
+PART = 100  # Rows.
 _ENCODING_STEPS = ("apply_chat_template", "__call__", "_encode_plus")
 
 
@@ -21,27 +25,70 @@ def tokenizer_of(processor: Any) -> Any:
     return processor.tokenizer if isinstance(processor, ProcessorMixin) else processor
 
 
+def _is_stock(processor: Any) -> bool:
+    return all(getattr(type(processor), name, None) is getattr(TokenizersBackend, name) for name in _ENCODING_STEPS)
+
+
 def _encode_texts(tokenizer: Any, texts: list[str], add_special_tokens: bool) -> list[np.ndarray]:
-    encoded = tokenizer(texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False)
-    return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
-
-
-def _encode_rendered(processor: Any, rows: list[Rendered]) -> list[np.ndarray]:
-    """Each row's prompt, then its sequences. The tokens are those of `apply_chat_template`."""
-    tokenizer, options = tokenizer_of(processor), _options(rows[0].row)
-    stock = all(getattr(type(processor), name, None) is getattr(TokenizersBackend, name) for name in _ENCODING_STEPS)
-    if not stock or options.get("sanitize_control_tokens", tokenizer.sanitize_control_tokens):
-        return [
-            tokens
-            for row, _, _ in rows
-            for chats, as_prompt in (([row.prompt], True), (_sequences(row), False))
-            for tokens in encode(processor, chats, as_prompt, **_options(row))
-        ]
-    texts = [text for row in rows for text in (row.prompt, *row.sequences)]
     # The usual call also turns the backend's padding and truncation off. The rest skip the offsets that it computes.
-    first = _encode_texts(tokenizer, texts[:1], add_special_tokens=False)
-    rest = tokenizer.backend_tokenizer.encode_batch_fast(texts[1:], add_special_tokens=False)
-    return first + [np.array(each.ids, np.int32) for each in rest]
+    usual = 1 if _is_stock(tokenizer) else len(texts)
+    options = {"add_special_tokens": add_special_tokens}
+    encoded = tokenizer(texts[:usual], return_attention_mask=False, verbose=False, **options)["input_ids"]
+    if texts[usual:]:
+        encoded += [each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(texts[usual:], **options)]
+    return [np.array(ids, np.int32) for ids in encoded]
+
+
+def _last_marker(row: Rendered, markers: re.Pattern[str]) -> int:
+    """Where the last special token of the prompt begins, if all sequences have the same text up to its end."""
+    found = list(markers.finditer(row.prompt))
+    shared = found and all(sequence.startswith(row.prompt[: found[-1].end()]) for sequence in row.sequences)
+    return found[-1].start() if shared else 0
+
+
+def _encode_rendered(tokenizer: Any, rows: list[Rendered], markers: re.Pattern[str]) -> list[np.ndarray]:
+    """Each row's prompt, then its sequences.
+
+    Text is cut at special tokens before anything else, so what comes before the prompt's last one is encoded once.
+    """
+    starts = [_last_marker(row, markers) for row in rows]
+    texts = [
+        text for row, at in zip(rows, starts, strict=True) for text in (row.prompt, *(s[at:] for s in row.sequences))
+    ]
+    encoded, results = iter(_encode_texts(tokenizer, texts, add_special_tokens=False)), []
+    for row, start in zip(rows, starts, strict=True):
+        prompt, *tails = itertools.islice(encoded, 1 + len(row.sequences))
+        head = prompt[: np.flatnonzero(prompt == tails[0][0])[-1] if start else 0]
+        results += [prompt, *(np.concatenate([head, tail]) for tail in tails)]
+    return results
+
+
+def _markers(tokenizer: Any, sample: str) -> re.Pattern[str]:
+    """The special tokens in a rendered prompt that are always a token of their own. With none, it matches nothing."""
+    added = [] if tokenizer.split_special_tokens else list(tokenizer.added_tokens_decoder.values())
+    used = [each for each in added if each.special and each.content in sample]
+    plain = [each.content for each in used if not (each.normalized or each.single_word)]
+    # One that lies inside a longer added token is not always cut out.
+    alone = [text for text in plain if sum(text in each.content for each in added) == 1]
+    return re.compile("|".join(map(re.escape, alone)) or "(?!)")
+
+
+def _encode_chats(processor: Any, rows: list[Preference]) -> tuple[list[Preference], list[np.ndarray]]:
+    """The rows in the form that the template took, and the tokens that `apply_chat_template` gives for them."""
+    tokenizer, plain = tokenizer_of(processor), plain_renderer(processor)
+    if not _is_stock(processor) or rows[0].template_options.get(
+        "sanitize_control_tokens", tokenizer.sanitize_control_tokens
+    ):
+        rows = [render_row(processor, row, plain).row for row in rows]
+        calls = [(row, chats, one) for row in rows for chats, one in (([row.prompt], True), (_sequences(row), False))]
+        return rows, [ids for row, chats, one in calls for ids in encode(processor, chats, one, **_options(row))]
+    markers, rendered, jobs = _markers(tokenizer, render_row(processor, rows[0], plain).prompt), [], []
+    # The tokenizer works outside Python, so it encodes one part while the next is rendered.
+    with ThreadPoolExecutor(1) as pool:
+        for start in range(0, len(rows), PART):
+            rendered += [render_row(processor, row, plain) for row in rows[start : start + PART]]
+            jobs.append(pool.submit(_encode_rendered, tokenizer, rendered[start:], markers))
+    return [each.row for each in rendered], [ids for job in jobs for ids in job.result()]
 
 
 def _options(row: Preference) -> dict[str, Any]:
@@ -119,11 +166,10 @@ def _columns(processor: Any, row: Any, prompt: np.ndarray, sequences: list[np.nd
 
 
 def _tokenize_alike(rows: list[Preference], processor: Any) -> list[dict[str, Any]]:
-    if isinstance(rows[0].prompt, str):
-        encoded = iter(_encode_plain(processor, rows))
-    else:
-        rendered = [render_row(processor, row) for row in rows]
-        rows, encoded = [each.row for each in rendered], iter(_encode_rendered(processor, rendered))
+    rows, tokens = (
+        (rows, _encode_plain(processor, rows)) if isinstance(rows[0].prompt, str) else _encode_chats(processor, rows)
+    )
+    encoded = iter(tokens)
     return [_columns(processor, row, next(encoded), [next(encoded) for _ in row.answers]) for row in rows]
 
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,15 +61,16 @@ def from_json(value: Any) -> Any:
     return parsed if isinstance(parsed, list | dict) else value
 
 
-def strings(value: Any) -> Iterator[str]:
+def strings(value: Any) -> list[str]:
     """Every text inside a value, without the labels of turns and parts."""
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from strings([item for key, item in value.items() if key not in ("role", "from", "type")])
-    elif isinstance(value, list):
-        for item in value:
-            yield from strings(item)
+        return [value]
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("role", "from", "type")]
+    texts: list[str] = []
+    for item in value if isinstance(value, list) else ():
+        texts += [item] if isinstance(item, str) else strings(item)
+    return texts
 
 
 def content_of(content: Any, name: str) -> Any:
@@ -97,9 +98,9 @@ def _tool_call(call: Any, name: str) -> dict[str, Any]:
 
 
 def _message(raw: Any, name: str) -> Message:
-    if isinstance(raw, Mapping) and raw.get("from") is not None:
+    if isinstance(raw, dict) and raw.get("from") is not None:
         raw = {"role": raw["from"], "content": raw.get("value")}
-    if not isinstance(raw, Mapping) or not isinstance(raw.get("role"), str) or not raw["role"]:
+    if not isinstance(raw, dict) or not isinstance(raw.get("role"), str) or not raw["role"]:
         raise DataError(f"`{name}` holds {raw!r:.60}, which is no message. Give each turn a `role` and a `content`.")
     # Arrow fills each message with the keys of all others, and templates ask whether a key is there.
     turn = {key: value for key, value in raw.items() if value is not None and (key, value) != ("tool_calls", [])}
@@ -122,7 +123,7 @@ def _message(raw: Any, name: str) -> Message:
 def read_text(value: Any, name: str) -> Text:
     if is_missing(value):
         raise DataError(f"`{name}` is missing. Fill it in or remove the row.")
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         value = value.get("messages", [value])
     if isinstance(value, list):
         return [_message(turn, name) for turn in value]
