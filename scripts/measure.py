@@ -122,6 +122,7 @@ def store() -> None:
             opening, reader = timed(ScoreStore, Path(folder), "key")
             held = tracemalloc.get_traced_memory()[0]
             tracemalloc.stop()
+            reader.prove([(digests[0], np.ones((1, 2)), np.zeros(1))])
             reading, found = timed(list, (reader.get(digest, 1) for digest in digests))
             assert all(logps is not None for logps in found)
             print(

@@ -7,4 +7,4 @@ exec accelerate launch --config_file scripts/accelerate/zero3.yaml --num_process
   --main_process_ip 127.0.0.1 -m trl_dpo_ext train \
   --model_name_or_path HuggingFaceTB/SmolLM2-135M-Instruct --dataset_name scripts/data \
   --use_cpu --ddp_backend gloo --bf16 false --per_device_train_batch_size 4 --learning_rate 1e-5 \
-  --max_steps 3 --logging_steps 1 --save_strategy no --output_dir outputs/zero3 "$@"
+  --max_steps 3 --logging_steps 1 --save_strategy no --output_dir outputs/zero3 --overwrite_output_dir "$@"

@@ -100,7 +100,7 @@ def test_one_spreadsheet_gives_chats_verdicts_and_held_out_rows(capsys):
     lines = [f"Q{i // 2},yes {i},no {i},{'AB='[i % 3]}" for i in range(24)]
     Path("judged.csv").write_text("\n".join(["ask,one,two,better", *lines]))
     data = "--dataset_name judged.csv --columns prompt=ask first=one second=two verdict=better --chat"
-    flags = f"--model_name_or_path tuned {data} --verdicts A=first B=second ==tie --eval_fraction 0.25".split()
+    flags = f"--model_name_or_path tuned {data} --verdicts first=A second=B tie== --eval_fraction 0.25".split()
     main(["check", *flags])
     printed = capsys.readouterr().out
     assert "train data: 12 of 12 rows" in printed and "eval data: 4 of 4 rows" in printed
@@ -110,3 +110,25 @@ def test_one_spreadsheet_gives_chats_verdicts_and_held_out_rows(capsys):
     assert "eval data: 4 of 4 rows" in printed and "eval_bt/accuracy" in printed
     main(["score", *flags, "--ref_model", "next"])
     assert "4 pairs" in capsys.readouterr().out
+
+
+def test_a_run_is_not_overwritten_and_scores_itself():
+    tiny.model().save_pretrained("start")
+    tiny.tokenizer().save_pretrained("start")
+    tiny.pairs().to_json("rows.jsonl")
+    train = "train --model_name_or_path start --dataset_name rows.jsonl --report_to none --bf16 false --beta 0.5"
+    train += " --learning_rate 1e-3 --save_steps 1 --output_dir"
+    main(f"{train} run --max_steps 3 --ref_model start --sample_prompts 2".split())
+    for folder, message in (("run", "holds a model or a run"), ("start", "holds the model to start from")):
+        with pytest.raises(SystemExit, match=f"{message}.*--overwrite_output_dir"):
+            main(f"{train} {folder}".split())
+    main(f"{train} run --max_steps 4 --resume_from_checkpoint true --sample_prompts 2".split())
+    steps = [json.loads(line)["step"] for line in Path("run/samples.jsonl").read_text().splitlines()]
+    assert steps == sorted([0, 1, 2, 3, 4] * 2)
+    main(["score", "--model", "run", "--data", "rows.jsonl", "--output", "own.jsonl"])
+    row = json.loads(Path("own.jsonl").read_text().splitlines()[0])
+    assert row["chosen_reward"] == pytest.approx(0.5 * (row["chosen_logps"] - row["ref_chosen_logps"])) != 0
+    assert "Sampled answers" in Path("own.html").read_text()
+    main(f"{train} run --max_steps 1 --use_peft --overwrite_output_dir".split())
+    assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-1"]
+    assert not Path("run/model.safetensors").exists()

@@ -1,6 +1,8 @@
 """Samples answers during evaluation: a model can start repeating itself while its loss looks healthy."""
 
+import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from transformers import GenerationConfig, TrainerCallback
 
 from .compat.patch import attributes
 from .data.tokenize import encode, tokenizer_of
+from .engine.scorer import evaluating
+from .metrics.table import SAMPLES_FILE
 from .models.families import language_model
 from .parallel.shards import is_partitioned
 
@@ -34,13 +38,16 @@ def sample_tokens(
 class SampleAnswersCallback(TrainerCallback):
     """At each evaluation, samples an answer to each prompt and logs `eval_samples/length`, `ended`, `kl` and `reward`.
 
+    Without evaluations, it samples at the start, at each checkpoint and at the end.
+
     Args:
         trainer: A `trl_dpo_ext.DPOTrainer`. Add the callback with `trainer.add_callback`.
         prompts: Strings, or chats as lists of messages.
         reward_fn: Takes the prompts and the answers as text, and returns one number for each.
         max_new_tokens: Where an answer is cut off.
         batch_size: How many answers are generated at once.
-        show: How many answers are printed. All are kept in `history`, a list of dicts.
+        show: How many answers are printed. All are kept in `history`, a list of dicts, and in the
+            output folder's `samples.jsonl`.
     """
 
     def __init__(
@@ -66,11 +73,29 @@ class SampleAnswersCallback(TrainerCallback):
             )
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+        metrics.update(self._sample(args, state))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.eval_strategy == "no" and not (self.history and self.history[-1]["step"] == state.global_step):
+            self._sample(args, state)
+
+    on_save = on_train_end = on_train_begin
+
+    def _write(self, file: Path, step: int, rows: list[dict[str, Any]]) -> None:
+        """Answers from this step or a later one are from a run that this one resumes or replaces."""
+        lines = file.read_text(encoding="utf-8").split("\n") if file.exists() else []
+        kept = [line for line in lines if line and json.loads(line)["step"] < step]
+        file.parent.mkdir(parents=True, exist_ok=True)
+        new = file.with_suffix(".new")
+        new.write_text("".join(f"{line}\n" for line in [*kept, *map(json.dumps, rows)]), encoding="utf-8")
+        new.replace(file)
+
+    def _sample(self, args: Any, state: Any) -> dict[str, float]:
         model, tokenizer = self.trainer.model, tokenizer_of(self.trainer.processing_class)
         own_ends = np.ravel(model.generation_config.eos_token_id).tolist()
         ends = [token for token in dict.fromkeys([tokenizer.eos_token_id, *own_ends]) if token is not None]
         # One seed on all ranks and at every step: ranks make the same calls, and steps can be compared.
-        with torch.random.fork_rng(devices=[] if args.device.type == "cpu" else [args.device]):
+        with torch.random.fork_rng(devices=[] if args.device.type == "cpu" else [args.device]), evaluating(model):
             torch.default_generator.manual_seed(args.seed)
             if args.device.type != "cpu":
                 torch.get_device_module(args.device).manual_seed(args.seed)
@@ -93,9 +118,10 @@ class SampleAnswersCallback(TrainerCallback):
             dict(zip(("prompt", "answer", *values), row, strict=True), step=state.global_step) for row in rows
         ]
         logs = {f"eval_samples/{name}": float(np.mean(column)) for name, column in values.items()}
-        metrics.update(logs)
         self.trainer.log(logs)
         if state.is_world_process_zero:
+            self._write(Path(args.output_dir, SAMPLES_FILE), state.global_step, self.history[-len(texts) :])
             for prompt, text in zip(self.prompts[: self.show], texts, strict=False):
                 question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
                 print(f"step {state.global_step}: {question!r} -> {text!r}")
+        return logs

@@ -1,18 +1,16 @@
 """The score table: one row for each pair, beside the user's own columns."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset, concatenate_datasets
 from tqdm.auto import tqdm
-from transformers import AutoTokenizer
-from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.dpo_trainer import DataCollatorForPreference
-from trl.trainer.utils import create_model_from_path
 
 from .data.check import DataCheck
 from .data.collate import REFERENCE_KEYS, PackCollator
@@ -27,12 +25,16 @@ from .engine.pairs import PairLogps
 from .engine.reading import RowLoader, read_plans
 from .engine.scorer import evaluating
 from .metrics.records import Records, Scored
+from .models.load import load_model, load_tokenizer, prepare_model
 from .notices import notify
 from .parallel.ranks import Ranks
+from .reference import runs
 from .reference.models import EarlierAdapter, SeparateModel
 from .reference.scores import Reference, check_vocabulary, reference_logps
 from .reference.store import store_folder
 from .trainers.assembly import build_scorer, limits_of, use_tree, why_shape_matters
+
+DEFAULTS: dict[str, Any] = {"beta": 0.1, "max_length": 1024, "truncation_mode": "keep_start", "ld_alpha": None}
 
 
 def as_table(dataset: Any) -> Any:
@@ -45,6 +47,8 @@ def note_unscored(check: DataCheck) -> None:
         notify(
             f"{len(rows):,} rows have no score (no room in `max_length`, or all tied), the first {rows[:10].tolist()}."
         )
+    if len(rows := check.findings()["cut at max_length"]):
+        notify(f"{len(rows):,} rows are cut at `max_length` and scored up to there, the first {rows[:10].tolist()}.")
 
 
 @torch.no_grad()
@@ -77,54 +81,75 @@ def score_table(columns: dict[str, np.ndarray], dataset: Dataset) -> Dataset:
     return concatenate_datasets([Dataset.from_dict(columns), own], axis=1)
 
 
-def _load(model: Any, device: torch.device | None) -> Any:
-    if not isinstance(model, str | Path):
-        return model
-    options: dict[str, Any] = {"dtype": "auto" if device and device.type != "cpu" else "float32", "device_map": None}
-    if find_adapter_config_file(str(model)) is None:
-        return create_model_from_path(str(model), **options).to(device)
-    from peft import PeftConfig, PeftModel
+def _load(model: Any, device: torch.device | None, origin: runs.Origin | None = None) -> Any:
+    if isinstance(model, str | Path):
+        options = origin.options(device) if origin else {"dtype": "auto", "device_map": None}
+        if not origin and (device is None or device.type == "cpu"):
+            options["dtype"] = "float32"  # It computes in fp32 anyway, and a CPU has the memory.
+        # A relative path to the base holds only from the folder that training ran in.
+        base = origin.name if origin and Path(origin.name).is_dir() else None
+        model = load_model(model, base=base, **options).to(device)
+    prepare_model(model)
+    return model
 
-    base = create_model_from_path(PeftConfig.from_pretrained(str(model)).base_model_name_or_path, **options)
-    return PeftModel.from_pretrained(base, str(model)).to(device)
+
+def _base_of(policy: Any) -> SeparateModel | EarlierAdapter:
+    """The reference of an adapter of which no run is known."""
+    if not is_peft_model(policy):
+        raise ValueError(
+            f"Only an adapter holds its own reference, and this model has no record of its run. {runs.ASK}"
+        )
+    notify("the adapter has no record of its run, so its base model is the reference.")
+    config = policy.active_peft_config
+    usual_start = getattr(config, "init_lora_weights", True) in (True, False, "gaussian", "orthogonal", "eva")
+    if usual_start and getattr(config, "bias", "none") == "none":
+        return EarlierAdapter(policy, base_only=True)
+    # Trained biases, and initializations such as PiSSA, change the base itself.
+    origin = runs.Origin.of(policy)
+    if not origin.name:
+        raise ValueError(f"This adapter has changed its base model, which cannot be loaded again. {runs.ASK}")
+    return SeparateModel(_load(origin.name, policy.device, origin), owned=False)
 
 
-def _default_tokenizer(name: Any, model: Any) -> Any:
-    saved = isinstance(name, str | Path) and has_file(str(name), "tokenizer_config.json")
-    if not (saved or model.config.name_or_path):
-        raise ValueError("The model was built from a config, so its tokenizer is unknown. Pass `processing_class`.")
-    return AutoTokenizer.from_pretrained(name if saved else model.config.name_or_path)
+def _reference_source(policy: Any, ref_model: Any, run: runs.Run | None) -> SeparateModel | EarlierAdapter:
+    if ref_model is not None:
+        return SeparateModel(_load(ref_model, policy.device), owned=False)
+    return runs.find_reference(run, policy) if run else _base_of(policy)
 
 
 def score_pairs(
     model: Any,
     ref_model: Any,
     dataset: Any,
-    beta: float = 0.1,
+    beta: float | None = None,
     *,
     processing_class: Any = None,
-    max_length: int | None = 1024,
+    max_length: int | None | Literal["run"] = "run",
     ref_store: str | None = None,
 ) -> Dataset:
     """Score every pair of a dataset without a trainer, in one process. The models are left as they are.
 
     Args:
         model: The policy: a model or an adapter, as an instance, a folder or a Hub id.
-        ref_model: The reference, in the same forms. None stands for an adapter's base model.
+        ref_model: The reference, in the same forms. None stands for that of the run that made the policy; for an
+            adapter from elsewhere, its base model.
         dataset: Rows in any known layout, or a path for `load_preferences`.
-        beta: The scale of the implicit reward. Use the one of training.
+        beta: The scale of the implicit reward. By default the run's, or else 0.1.
         processing_class: The tokenizer. By default, the policy's own.
-        max_length: Where prompt plus answer is cut, in tokens.
+        max_length: Where prompt plus answer is cut, in tokens. By default as in the run, or else at 1,024.
         ref_store: As in `DPOConfig`.
     """
+    run = runs.run_of(model)
+    settings = DEFAULTS | (run.settings if run else {})
+    beta = settings["beta"] if beta is None else beta
+    limit: int | None = settings["max_length"] if max_length == "run" else max_length
     if not 0 < beta < np.inf:
         raise ValueError(f"`beta` is {beta}, but must be above 0. Use the value of training.")
     dataset = load_preferences(dataset) if isinstance(dataset, str | Path) else as_table(dataset)
-    policy = _load(model, torch.accelerator.current_accelerator(check_available=True))
-    processor = processing_class or _default_tokenizer(model, policy)
-    if ref_model is None and not is_peft_model(policy):
-        raise ValueError("Only an adapter holds its own reference. Give the model that training started from, too.")
-    models = [policy] if ref_model is None else [policy, _load(ref_model, policy.device)]
+    policy = _load(model, torch.accelerator.current_accelerator(check_available=True), run.policy if run else None)
+    processor = processing_class or load_tokenizer(model, policy)
+    source = _reference_source(policy, ref_model, run)
+    models = [policy, source.module]
     check_vocabulary(policy, models[-1], tokenizer_of(processor))
     if models[-1].device != policy.device:
         raise ValueError(f"The policy is on {policy.device} and the reference on {models[-1].device}. Move one.")
@@ -132,19 +157,21 @@ def score_pairs(
         raise ValueError("`score_pairs` reads text. For data with images, use `DPOTrainer.score`.")
     # The reference that was asked for wins over columns left by an earlier scoring.
     rows = dataset.remove_columns([key for key in REFERENCE_KEYS if key in dataset.column_names])
-    prepared, check = prepare(rows, processor, limits_of(models, max_length), "score")
+    prepared, check = prepare(
+        rows, processor, limits_of(models, limit, settings["truncation_mode"] == "keep_end"), "score"
+    )
     note_unscored(check)
 
     pad_token_id = tokenizer_of(processor).pad_token_id or 0
-    scorer = build_scorer(models, policy.device, use_tree(models, max_length), pad_token_id)
-    source = EarlierAdapter(policy, base_only=True) if ref_model is None else SeparateModel(models[1], owned=False)
-    fixed_shape = why_shape_matters(models, max_length) is not None
+    scorer = build_scorer(models, policy.device, use_tree(models, limit), pad_token_id)
+    scorer = replace(scorer, ld_alpha=settings["ld_alpha"])
+    fixed_shape = why_shape_matters(models, limit) is not None
     reference = Reference(source, scorer, Ranks(), store_folder(ref_store), reusable=not fixed_shape)
     # With split products, fp32 weights gain speed from it too.
     if scorer.kernels.split_products or any(scorer.coarsest_dtype(each) != torch.float32 for each in models):
         reference = reference.in_fp32(policy)
         scorer = reference.scorer
-    collate = PackCollator(DataCollatorForPreference(pad_token_id, max_length))
+    collate = PackCollator(DataCollatorForPreference(pad_token_id, limit, truncation_mode=settings["truncation_mode"]))
     loader = RowLoader(prepared, Ranks(), batch_size=1 if fixed_shape else 8, collate_fn=collate)
     plans = read_plans(loader, Ranks(), scoring_budget(policy.device, scorer.tree), keep_batches=fixed_shape)
     bar = tqdm(total=len(prepared), desc="Scoring", unit="row")

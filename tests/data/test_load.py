@@ -151,6 +151,25 @@ def test_a_workbooks_numbers_and_dates_are_read_as_they_show():
     ]
 
 
+def test_a_merged_prompt_belongs_to_each_of_its_rows():
+    book = openpyxl.load_workbook(
+        workbook("x.xlsx", Pairs=[[], [None, *CELLS[0]], [None, "Q", "a", "b"], [None, None, "c", "d"]])
+    )
+    book["Pairs"].merge_cells("B3:B4")
+    book.save("x.xlsx")
+    assert load_preferences("x.xlsx")["prompt"] == ["Q", "Q"]
+
+
+def test_an_answer_that_is_json_stays_text(tmp_path):
+    content = 'prompt,chosen,rejected,scores\nQ,"[{""role"": ""engineer""}]","[{""from"": ""LHR""}]",8/3\n'
+    assert load(tmp_path, "x.csv", content)[0]["rejected"] == '[{"from": "LHR"}]'
+
+
+def test_columns_that_join_the_prompt_are_named(tmp_path, caplog):
+    load(tmp_path, "x.json", json.dumps([ROWS[1] | {"context": "Maths"}]))
+    assert "the column `context` is added to the prompt in 1 rows" in caplog.text
+
+
 def test_a_workbook_with_two_tables_asks_which():
     path = workbook("x.xlsx", A=CELLS, B=CELLS[:2])
     with pytest.raises(DataError, match=r"the sheets \['A', 'B'\]. Say which"):
@@ -238,6 +257,11 @@ def test_tokens_are_cached_until_the_file_changes(tmp_path, monkeypatch):
         (
             "x.csv",
             "prompt,chosen,rejected\n你好吗,很好谢谢你,我们明天再说".encode("gbk"),
+            "Save it again as CSV in UTF-8",
+        ),
+        (
+            "x.csv",
+            "prompt,chosen,rejected\n日本の首都は？,東京,大阪".encode("shift_jis"),
             "Save it again as CSV in UTF-8",
         ),
         ("x.csv", "prompt,chosen,chosen\na,b,c", "a name of its own"),

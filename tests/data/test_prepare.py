@@ -8,7 +8,7 @@ import transformers
 from datasets import Dataset
 
 from trl_dpo_ext import load_preferences
-from trl_dpo_ext.data.check import UNTEMPLATED, marked_example
+from trl_dpo_ext.data.check import JOINED, UNTEMPLATED, marked_example
 from trl_dpo_ext.data.groups import group_from_row
 from trl_dpo_ext.data.prepare import Limits, prepare
 from trl_dpo_ext.data.turns import DataError
@@ -115,6 +115,17 @@ def sharegpt(role, value):
         ),
         ({"messages": [ASK, GOOD], "chosen": "Yes", "rejected": "No"}, CHAT),
         (PLAIN | {"query": "q-17", "messages": [ASK, GOOD]}, PLAIN),
+        (PLAIN | {"input": "Hi"}, PLAIN | {"prompt": "Hi?\n\nHi"}),
+        (PLAIN | {"prompt": "Hi?\n1", "input": "1"}, PLAIN | {"prompt": "Hi?\n1"}),
+        (PLAIN | {"input": "<user> Hi?", "context": "[]", "question": "Hello there?"}, PLAIN),
+        (PLAIN | {"context": [{"age": 41}]}, PLAIN | {"prompt": '[{"age": 41}]\n\nHi?'}),
+        (PLAIN | {"context": [ASK, BAD, ASK]}, CHAT | {"prompt": [ASK, BAD, ASK]}),
+        (CHAT | {"messages": [SYSTEM, ASK, turn("assistant", "Some other answer")]}, CHAT),
+        ({"chosen": [ASK | {"id": 1}, GOOD | {"id": 2}], "rejected": [ASK | {"id": 3}, BAD | {"id": 4}]}, CHAT),
+        (
+            CHAT | {"chosen": sharegpt("gpt", "") | {"tool_calls": [{"name": "f", "arguments": "{}"}]}},
+            CHAT | {"chosen": [turn("assistant", '[{"name": "f", "arguments": {}}]')]},
+        ),
         ({"Prompt": "Hi?", " CHOSEN": "Yes", "Rejected": "No"}, PLAIN),
     ],
 )
@@ -188,7 +199,9 @@ def test_only_the_assistants_tokens_are_scored(last_turn_differs):
         ([{"prompt_ids": [5], "completions_ids": [[6]] * 4096, "scores": [1] * 4096}], "Row 0: .*limit of 256"),
         ([PLAIN | {"tools": TOOLS}], "Row 0: it has `tools`.*chat=True"),
         ([CHAT | {"prompt": [SYSTEM, ASK], "system": "Be rude"}], "Row 0: it has two system prompts"),
-        ([PLAIN | {"question": "Is it so?"}], "Row 0: both `prompt` and `question`"),
+        ([PLAIN | {"instruction": "Be brief"}], "Row 0: both `prompt` and `instruction`"),
+        ([{"prompt": "Read this. Hi?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}], "Row 0: its `prompt` has text"),
+        ([PLAIN | {"history": "[['a', 'b']]"}], "Row 0: `history` .* is not JSON"),
         ([{"info": 1, "summaries": 2, "choice": 0}], 'Row 0: .*layout "OpenAI.s summaries"'),
         ([], "no rows"),
         ([PLAIN | {"prompt": "x" * 2000}], "No row of the train dataset is left.*prompt fills max_length"),
@@ -236,6 +249,7 @@ def test_the_check_counts_everything():
         "with an empty prompt": [],
         "with an empty answer": [],
         "whose prompt ends in other tokens once an answer follows": [],
+        JOINED: [],
         UNTEMPLATED: [0, 1, 2, 3, 4],
         "with identical answers": [3, 4],
         "contradicted by another row": [0, 1, 2],
@@ -278,6 +292,7 @@ def test_edited_text_wins_over_old_tokens():
     edited = tiny.build(data=Dataset.from_list([PLAIN])).train_dataset.map(lambda _: {"chosen": "Maybe"})
     assert tiny.tokenizer().decode(tiny.build(data=edited).train_dataset[0]["chosen_ids"]) == "Maybe</s>"
     scored = tiny.build(data=Dataset.from_list([PLAIN]), precompute_ref_log_probs=True).train_dataset
+    scored = scored.remove_columns("_ref_logps_precomputed")
     assert len(tiny.build(data=scored).train_dataset) == 1
     with pytest.raises(DataError, match="Row 0: its text or the tokenizer has changed since `ref_chosen_logps`"):
         tiny.build(data=scored.map(lambda _: {"chosen": "Maybe"}))

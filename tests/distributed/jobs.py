@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import time
 from dataclasses import replace
 
 import tiny
@@ -109,6 +110,22 @@ class Dies(transformers.TrainerCallback):
 def killed(options):
     trainer = build(**options)
     trainer.add_callback(Dies())
+    trainer.train()
+
+
+def killed_while_saving(options):
+    """The second rank dies before its last file of the second checkpoint, which the first rank finishes."""
+    trainer = build(**options)
+    save = trainer._save_rng_state
+
+    def dying(folder):
+        if trainer.state.global_step == 4 and trainer.args.process_index == 1:
+            while not os.path.exists(f"{folder}/trainer_state.json"):
+                time.sleep(0.05)
+            os.kill(os.getpid(), signal.SIGKILL)
+        save(folder)
+
+    trainer._save_rng_state = dying
     trainer.train()
 
 

@@ -110,6 +110,17 @@ def test_a_killed_rank_ends_the_job_and_resuming_gives_the_same_weights(options)
     assert_same(launch(jobs.train, options | SAVING, True)[0], expected)
 
 
+@pytest.mark.parametrize("stage", [None, 3])
+def test_a_rank_that_is_killed_while_saving_costs_only_that_checkpoint(stage):
+    options = {"stage": stage} | SAVING | {"save_total_limit": 1, "max_steps": 5}
+    expected = launch(jobs.train, options | {"output_dir": "whole"})[0]
+    with pytest.raises(RuntimeError, match=r"Exit codes \[(1|-6), -9\]"):
+        launch(jobs.killed_while_saving, options)
+    assert Path("out/checkpoint-4/trainer_state.json").exists()
+    assert_same(launch(jobs.train, options, True)[0], expected)
+    assert [path.name for path in Path("out").glob("*checkpoint*")] == ["checkpoint-5"]
+
+
 def test_resuming_on_other_ranks_stops_with_a_command_that_works():
     options = {"stage": 3} | SAVING
     expected = launch(jobs.train, options)[0]

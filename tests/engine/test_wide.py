@@ -79,7 +79,7 @@ def test_the_reference_leaves_memory_once_both_precisions_are_stored(gpu):
     options = {"max_steps": 3, "eval_strategy": "epoch", "trainer": {"eval_dataset": tiny.pairs(4, 1)}}
     trainer = tiny.build(bf16=True, **options)
     trainer.train()
-    assert trainer.ref_model is None
+    assert trainer._reference.source.parked
 
 
 def test_bf16_full_eval_does_not_cast_the_training_away(gpu):

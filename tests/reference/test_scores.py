@@ -11,6 +11,7 @@ import torch
 from datasets import Dataset
 
 from trl_dpo_ext.engine.scorer import Scorer
+from trl_dpo_ext.reference.scores import WITNESSES
 
 LN2 = pytest.approx(math.log(2), abs=2e-6)
 
@@ -120,14 +121,14 @@ def test_a_reference_that_does_not_fit_is_refused():
 
 
 @pytest.mark.parametrize("adapter", [False, True])
-def test_each_pair_passes_once_and_a_second_run_passes_none(passes, adapter):
+def test_each_pair_passes_once_and_a_second_run_only_proves_the_store(passes, adapter):
     def run(r=4, **options):
         extra = {"eval_dataset": tiny.pairs(4, 1), "peft_config": tiny.lora(r=r) if adapter else None}
         steps = {"max_steps": -1, "num_train_epochs": 3, "per_device_train_batch_size": 3, "eval_strategy": "epoch"}
         trainer = tiny.build(trainer=extra, **steps, **options)
-        held = trainer.ref_model is not None
+        held = not adapter and not trainer._reference.source.parked
         trainer.train()
-        assert trainer.ref_model is None
+        assert trainer.ref_model is None if adapter else trainer._reference.source.parked
         return trainer, held
 
     cold, held = run()
@@ -136,7 +137,7 @@ def test_each_pair_passes_once_and_a_second_run_passes_none(passes, adapter):
     passes.clear()
     assert losses(run()[0]) == losses(cold)
     warm, held = run(beta=0.3, learning_rate=0.5, output_dir="elsewhere", seed=1, r=2)
-    assert not passes and not held
+    assert len(passes) == 2 * WITNESSES and not held
     if not adapter:
         assert sum(p.numel() for p in warm._reference.source.module.parameters()) == 0
     (row,) = warm.score(tiny.pairs(1, seed=8))
@@ -171,7 +172,7 @@ def test_precision_and_hooks_are_part_of_the_key(passes):
 
 def test_precompute_scores_up_front_and_holds_no_model(passes):
     trainer = tiny.build(precompute_ref_log_probs=True, ref_store="off", max_steps=2)
-    assert len(passes) == 8 and trainer.ref_model is None
+    assert len(passes) == 8 and trainer._reference.source.parked
     assert trainer.train_dataset[0]["ref_chosen_logps"] == pytest.approx(
         tiny.row_logps(tiny.model(), tiny.rows()[0])[0]
     )
@@ -193,7 +194,7 @@ def test_the_users_own_columns_are_used(passes):
 def test_the_store_can_move_or_be_off(tmp_path, passes):
     for setting in ("off", "off", str(tmp_path / "moved"), str(tmp_path / "moved")):
         tiny.run(ref_store=setting)
-    assert len(passes) == 24
+    assert len(passes) == 24 + WITNESSES
     assert not (tmp_path / "hf").exists()
 
 

@@ -33,6 +33,7 @@ def fill(folder, count):
 def found(folder, count):
     """The numbers that have a score. Each score must be the right one."""
     store = ScoreStore(folder, "key")
+    assert store.prove((str(i).encode(), np.array([[-i, -i - 0.5]]), np.zeros(1)) for i in range(count))
     scores = {i: logps for i in range(count) if (logps := store.get(str(i).encode(), 1)) is not None}
     assert all(logps.tolist() == [[-i, -i - 0.5]] for i, logps in scores.items())
     return list(scores)

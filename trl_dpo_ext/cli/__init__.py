@@ -24,16 +24,15 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--dataset_config", help="the configuration of a Hub dataset, or a workbook's sheet")
         command.add_argument("--split", default="train", help="of a folder or a Hub dataset (default: train)")
         command.add_argument("--columns", nargs="+", metavar="OURS=YOURS", help="such as prompt=question chosen=best")
-        command.add_argument("--verdicts", nargs="+", metavar="VALUE=MEANING", help="such as A=first B=second same=tie")
+        command.add_argument("--verdicts", nargs="+", metavar="MEANING=VALUE", help="such as first=A second=B tie=same")
         command.add_argument("--chat", action="store_true", help="make plain strings the turns of a chat")
         command.add_argument("--eval_fraction", type=float, help="the part to hold out, as in `train`")
-        command.add_argument(
-            "--max_length", type=int, default=1024, help="tokens of prompt plus answer (default: 1024)"
-        )
+    check.add_argument("--max_length", type=int, default=1024, help="tokens of prompt plus answer (default: 1024)")
+    score.add_argument("--max_length", type=int, help="tokens of prompt plus answer (default: the run's, or 1024)")
     check.add_argument("--eval_dataset_name", help="held-out data, to check too and to compare with")
     check.add_argument("--eval_split", default="test", help="of --eval_dataset_name (default: test)")
-    score.add_argument("--ref_model", help="the model that training started from; for an adapter, its base by default")
-    score.add_argument("--beta", type=float, default=0.1, help="as in training (default: 0.1)")
+    score.add_argument("--ref_model", help="the model that training started from (default: the run's reference)")
+    score.add_argument("--beta", type=float, help="the scale of the rewards (default: the run's, or 0.1)")
     score.add_argument(
         "--output", default="scores.parquet", help="a .parquet, .jsonl or .csv file (default: %(default)s)"
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 from datasets import Dataset
 
 from ..data.load import hold_out, load_preferences
+from ..data.rows import read_row
 from ..legacy import OLD_OPTIONS
 
 
@@ -22,7 +24,7 @@ class DataArguments:
         default=None, metadata={"help": "Your column names, such as prompt=question chosen=best."}
     )
     verdicts: list[str] | None = field(
-        default=None, metadata={"help": "What the verdict column's values mean, such as A=first B=second same=tie."}
+        default=None, metadata={"help": "What the verdict column's values mean, such as first=A second=B tie=same."}
     )
     chat: bool = field(default=False, metadata={"help": "Make plain strings the turns of a chat."})
     eval_fraction: float | None = field(
@@ -30,6 +32,19 @@ class DataArguments:
     )
     eval_dataset_name: str | None = field(
         default=None, metadata={"help": "Held-out data, if it is not a split of --dataset_name."}
+    )
+
+
+@dataclass
+class RunArguments:
+    ref_model: str | None = field(
+        default=None, metadata={"help": "The reference, if it is not the model or the adapter as it is at the start."}
+    )
+    sample_prompts: int = field(
+        default=0, metadata={"help": "Sample answers to this many prompts during training, into samples.jsonl."}
+    )
+    overwrite_output_dir: bool = field(
+        default=False, metadata={"help": "Replace a model or a run that is in --output_dir, with its checkpoints."}
     )
 
 
@@ -44,18 +59,21 @@ def _importing() -> Iterator[None]:
         gc.enable()
 
 
-def _mapping(pairs: list[str] | dict[str, str] | None, form: str) -> dict[str, str]:
-    if isinstance(pairs, dict):
-        return pairs
-    if malformed := [pair for pair in pairs or [] if "=" not in pair]:
+def _couples(words: list[str], form: str) -> list[list[str]]:
+    if malformed := [word for word in words if "=" not in word]:
         raise ValueError(f"{form}, and got {malformed}.")
-    # Either side may hold the user's text, which may have an equals sign of its own.
-    return dict(pair.split("=", 1) if "OURS" in form else pair.rsplit("=", 1) for pair in pairs or [])
+    return [word.split("=", 1) for word in words]
 
 
 def _load(name: str, split: str, config: str | None, own: Any) -> Any:
-    columns = _mapping(own.columns, "--columns takes OURS=YOURS, such as chosen=best")
-    verdicts = _mapping(own.verdicts, "--verdicts takes VALUE=MEANING, such as A=first")
+    """In a YAML config, both options may be mappings, as in Python."""
+    columns, verdicts = own.columns or {}, own.verdicts or {}
+    if isinstance(columns, list):
+        columns = dict(_couples(columns, "--columns takes OURS=YOURS, such as chosen=best"))
+    if isinstance(verdicts, list):  # With the value first, -1 would be taken for a flag.
+        verdicts = {
+            value: meaning for meaning, value in _couples(verdicts, "--verdicts takes MEANING=VALUE, such as first=A")
+        }
     return load_preferences(name, columns, split, config, chat=own.chat, verdicts=verdicts)
 
 
@@ -120,7 +138,9 @@ def train(argv: list[str]) -> None:
         import yaml
 
         from ..config import DPOConfig
+        from ..sampling import SampleAnswersCallback
         from ..trainers.dpo import DPOTrainer
+        from . import output
 
     class Parser(trl.TrlParser):
         def error(self, message: str) -> NoReturn:  # Without the hundred lines of usage.
@@ -128,9 +148,9 @@ def train(argv: list[str]) -> None:
 
     if argv[-1:] == ["--config"]:
         raise ValueError("--config needs the path of a YAML file.")
-    kinds = trl.ScriptArguments, DPOConfig, trl.ModelConfig, trl.DatasetMixtureConfig, DataArguments
+    kinds = trl.ScriptArguments, DPOConfig, trl.ModelConfig, trl.DatasetMixtureConfig, DataArguments, RunArguments
     try:
-        script, args, model, mixture, own, in_config, typed = Parser(
+        script, args, model, mixture, own, run, in_config, typed = Parser(
             kinds, prog="trl-dpo-ext train"
         ).parse_args_and_config(argv, return_remaining_strings=True, separate_remaining_strings=True)
     except yaml.YAMLError as error:
@@ -138,6 +158,7 @@ def train(argv: list[str]) -> None:
     _relaunch(argv, in_config + typed, typed)
     if not model.model_name_or_path:
         raise ValueError("Give the model as --model_name_or_path: a Hub id or a folder.")
+    earlier = output.earlier_files(args, [model.model_name_or_path, run.ref_model], run.overwrite_output_dir)
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
     evaluates = args.eval_strategy != "no" or own.eval_dataset_name or own.eval_fraction is not None
@@ -149,6 +170,7 @@ def train(argv: list[str]) -> None:
             eval_set = _training_split(script, mixture, own, script.dataset_test_split, True) if evaluates else None
     trainer = DPOTrainer(
         model.model_name_or_path,
+        run.ref_model,
         args=args,
         train_dataset=train_set,
         eval_dataset=eval_set,
@@ -158,7 +180,13 @@ def train(argv: list[str]) -> None:
     if script.ignore_bias_buffers:
         flags = [name for name, buffer in trainer.model.named_buffers() if "bool" in str(buffer.dtype)]
         trainer.model._ddp_params_and_buffers_to_ignore = flags
+    if run.sample_prompts:
+        rows = itertools.islice(train_set if eval_set is None else eval_set, run.sample_prompts)
+        trainer.add_callback(SampleAnswersCallback(trainer, [read_row(row).prompt for row in rows]))
+    # Old checkpoints go first, or resuming this run could pick one. An old model stays until there is a new one.
+    output.remove([path for path in earlier if path.is_dir()], trainer)
     trainer.train(args.resume_from_checkpoint)
+    output.remove([path for path in earlier if path.is_file()], trainer)
     trainer.save_model()
     trainer.save_state()
     if evaluates and args.eval_strategy == "no":
@@ -211,9 +239,9 @@ def score(options: argparse.Namespace) -> None:
     if missing := set(options.by or []) - {*dataset.column_names, *SCORE_COLUMNS}:
         raise ValueError(f"--by names {sorted(missing)}, and the data has the columns {dataset.column_names}.")
     model = options.model_name_or_path
-    table = score_pairs(model, options.ref_model, dataset, options.beta, max_length=options.max_length)
+    table = score_pairs(model, options.ref_model, dataset, options.beta, max_length=options.max_length or "run")
     write_table(table, output)
-    write_report(table, report, model if Path(model, "trainer_state.json").exists() else None, options.by)
+    write_report(table, report, model if Path(model).is_dir() else None, options.by)
     found = table_metrics({name: table.data.column(name).to_numpy() for name in SCORE_COLUMNS})
     print(
         f"{len(table):,} pairs, accuracy {found['accuracy']:.3f} (95% interval {found['accuracy_low']:.3f} to "

@@ -8,6 +8,7 @@ import numpy as np
 
 from .groups import Group, hash_tokens
 
+JOINED = "with a system, history, context or input column added to the prompt"
 UNTEMPLATED = "in plain text, outside the model's chat template (for a chat, load with chat=True or --chat)"
 
 
@@ -30,6 +31,7 @@ class Facts(NamedTuple):
     shifted: int = 0
     no_prompt: int = 0
     untemplated: int = 0
+    joined: int = 0
 
 
 def facts_of(
@@ -81,6 +83,7 @@ class DataCheck:
             "with an empty prompt": kept & (facts["no_prompt"] > 0),
             "with an empty answer": kept & (facts["empty"] > 0),
             "whose prompt ends in other tokens once an answer follows": kept & (facts["shifted"] > 0),
+            JOINED: kept & (facts["joined"] > 0),
             UNTEMPLATED: kept & (facts["untemplated"] > 0),
             "with identical answers": kept & (facts["identical"] > 0),
             "contradicted by another row": kept & contradicted,

@@ -104,7 +104,9 @@ class PackCollator:
         stock: Any = self.collator
         if stock.__class__ is DataCollatorForPreference:
             groups = [group_from_row(row, stock.max_length, stock.truncation_mode == "keep_end") for row in rows]
-            return {**pad_groups(groups, stock.pad_token_id, stock.pad_to_multiple_of), "pack": Pack(groups)}
+            given = [key for key in REFERENCE_KEYS if all(row.get(key) is not None for row in rows)]
+            scores = {key: torch.tensor([row[key] for row in rows]) for key in given}
+            return {**pad_groups(groups, stock.pad_token_id, stock.pad_to_multiple_of), **scores, "pack": Pack(groups)}
         if "completions_ids" in rows[0]:
             raise ValueError("A custom `data_collator` takes pairs. Remove it, or write the ranked rows out as pairs.")
         batch = self.collator([{key: value for key, value in row.items() if key not in OWN_COLUMNS} for row in rows])

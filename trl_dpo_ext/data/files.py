@@ -52,7 +52,7 @@ def _document_rows(document: Any, path: Path) -> list[Any]:
         return document
     if not isinstance(document, dict):
         raise DataError(f"{path} holds the single value {document!r:.60}. {_EXPECTED}")
-    if layout_of(plain_row(document)) or any(isinstance(value, str) and " " in value for value in document.values()):
+    if layout_of(plain_row(document)) or sum(isinstance(value, str) for value in document.values()) > 2:
         return [document]
     lists = [key for key, value in document.items() if isinstance(value, list)]
     hint = f" If the rows are under {lists[0]!r}, save that list alone." if len(lists) == 1 else ""

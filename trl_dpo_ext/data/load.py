@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -44,14 +45,14 @@ def _needs_no_reading(row: Row) -> bool:
     return is_tokenized(row) or not row.keys().isdisjoint(("image", "images"))  # TRL's vision collator reads those.
 
 
-def _converted(rows: Callable[[], Iterator[Row]], chat: bool, source: str, ties: list[int]) -> Iterator[dict[str, Any]]:
-    """Adds the numbers of the pairs that it drops to `ties`."""
+def _converted(rows: Callable[[], Iterator[Row]], chat: bool, source: str, notes: Path) -> Iterator[dict[str, Any]]:
+    """What the user should know goes to the file `notes`, to be said whenever the rows are read from the cache."""
     first = next(rows(), None)
     if first is None:
         raise DataError("The data has no rows. Check the file and the split.")
     if not (_needs_no_reading(first) or layout_of(plain_row(first))):
         raise unknown_layout(rows(), repr(source))
-    reading, index = survey(rows(), chat), 0
+    reading, index, ties, joined = survey(rows(), chat), 0, [], Counter[str]()
     kinds: dict[tuple[bool, type, bool], int] = {}
     for index, row in enumerate(tqdm(rows(), desc="Reading", unit=" rows", delay=2)):
         if _needs_no_reading(row):
@@ -64,12 +65,19 @@ def _converted(rows: Callable[[], Iterator[Row]], chat: bool, source: str, ties:
                 f"Rows {min(kinds.values())} and {index} differ in layout: only one has a prompt, is a chat, or is "
                 "ranked. Fill in what is missing, keep each layout in a file of its own, or use `chat=True`."
             )
+        joined.update(read.joined)
         if read.tied and not read.ranked:
             ties.append(index)
         else:
             yield read.as_row() | other_columns(row)
     if len(ties) > index:
         raise DataError(f"All {len(ties):,} rows are ties, so none is left. Check the verdicts.")
+    lines = [f"the column `{name}` is added to the prompt in {count:,} rows." for name, count in joined.items()]
+    if ties:
+        lines += [
+            f"{len(ties):,} ties are dropped, the first in rows {ties[:10]}. Later row numbers do not count them."
+        ]
+    notes.write_text(json.dumps(lines))
 
 
 def load_preferences(
@@ -108,16 +116,10 @@ def load_preferences(
     folder = Path(config.HF_DATASETS_CACHE, "trl_dpo_ext", key)
     if not (folder / "rows.arrow").exists():
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_rows(_recording_ties(rows, chat, str(path_or_hub_id), folder / "ties.json"), folder / "rows.arrow")
-    if ties := json.loads((folder / "ties.json").read_text()):
-        notify(f"{len(ties):,} ties are dropped, the first in rows {ties[:10]}. Later row numbers do not count them.")
+        write_rows(_converted(rows, chat, str(path_or_hub_id), folder / "notes.json"), folder / "rows.arrow")
+    for line in json.loads((folder / "notes.json").read_text()):
+        notify(line)
     return Dataset.from_file(str(folder / "rows.arrow"))
-
-
-def _recording_ties(rows: Callable[[], Iterator[Row]], chat: bool, source: str, file: Path) -> Iterator[dict[str, Any]]:
-    ties: list[int] = []
-    yield from _converted(rows, chat, source, ties)
-    file.write_text(json.dumps(ties))
 
 
 def hold_out(dataset: Dataset, fraction: float) -> tuple[Dataset, Dataset]:

@@ -84,7 +84,10 @@ def _tokenized(
         _refuse_stale_scores(row, ids, index)
         bare = isinstance(text.prompt, str) and marker is not None and marker not in text.prompt
         facts = {"empty": any(map(is_empty, text.answers)), "shifted": ids[SHIFTED], "untemplated": bare}
-        yield {n: v for n, v in row.items() if n not in TOKEN_COLUMNS} | ids, facts | {"undecided": text.tied}
+        yield (
+            {n: v for n, v in row.items() if n not in TOKEN_COLUMNS} | ids,
+            facts | {"undecided": text.tied, "joined": bool(text.joined)},
+        )
 
 
 def _facts(row: dict[str, Any], index: int, limits: Limits) -> Facts:

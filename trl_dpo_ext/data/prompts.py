@@ -1,16 +1,23 @@
 """Puts a row's prompt together from all the columns that hold a part of it."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from .turns import DataError, Message, Row, Text, as_chat, content_of, from_json, is_missing, read_text, strings
+from .turns import DataError, Message, Row, Text, as_chat, from_json, is_missing, read_text, strings
 
 # The first that a row has is its prompt.
 PROMPT_NAMES = ("prompt", "conversations", "instruction", "question", "query", "input", "messages", "conversation")
 SYSTEM_NAMES = ("system", "system_prompt", "system_message", "system_instruction")
 HISTORY_NAMES = ("history", "chat_history")
 CONTEXT_NAMES = (*SYSTEM_NAMES, *HISTORY_NAMES, "context", "input")
+CHANCE_LENGTH = 20  # Characters.
+
+
+def _said(turn: Message) -> list[Any]:
+    """Without what chat logs add to a turn, such as its id or time."""
+    return [turn.get(key) for key in ("role", "content", "tool_calls", "reasoning_content", "thinking", "reasoning")]
 
 
 def split_implicit_prompt(answers: list[Any]) -> tuple[Any, list[Any]]:
@@ -21,7 +28,7 @@ def split_implicit_prompt(answers: list[Any]) -> tuple[Any, list[Any]]:
         if cut and (cut == shortest or answers[0][cut - 1] == " "):
             cut -= 1
     else:
-        differing = (i for i in range(shortest) if any(answer[i] != answers[0][i] for answer in answers))
+        differing = (i for i in range(shortest) if any(_said(a[i]) != _said(answers[0][i]) for a in answers))
         cut = next(differing, shortest - 1)
     return answers[0][:cut], [answer[cut:] for answer in answers]
 
@@ -36,9 +43,10 @@ def quotes(answers: list[Any], question: Any) -> bool:
     return plain and bool(question.strip()) and question.strip() in os.path.commonprefix(answers)
 
 
-def is_sentence(text: str) -> bool:
+def repeat_a_sentence(answers: list[Any], question: str) -> bool:
     """Answers that open with "2+2" or "Paris" may be answering. Those that open with a whole question repeat it."""
-    return text.rstrip().endswith(tuple("?.!:？。")) or len(text.split()) > 3
+    is_sentence = question.rstrip().endswith(tuple("?.!:？。")) or len(question.split()) > 3
+    return is_sentence and all(answer.lstrip().startswith(question.strip()) for answer in answers)
 
 
 def prompt_name(row: Row) -> str | None:
@@ -48,30 +56,39 @@ def prompt_name(row: Row) -> str | None:
 
 
 def _is_filled(value: Any) -> bool:
-    return not is_missing(value) and value not in ("", [], {})
+    return not is_missing(value) and value not in ("", "[]", "{}", [], {})
 
 
-def _holds(whole: Any, part: Any) -> bool:
+def holds(whole: Any, part: Any) -> bool:
     text = "".join("".join(strings(whole)).split())
     return all("".join(piece.split()) in text for piece in strings(part))
+
+
+def _is_there_already(name: str, value: Any, prompt: Text) -> bool:
+    turns = name in (*SYSTEM_NAMES, *HISTORY_NAMES) or _is_chat(value)
+    pieces = (strings(value) if turns else None) or [_passage(value)]
+    if name in SYSTEM_NAMES or sum(map(len, pieces)) >= CHANCE_LENGTH:
+        return holds(prompt, pieces)
+    # A word or two may be in the prompt by chance, unless they stand apart.
+    lines = [line.strip() for piece in strings(prompt) for line in piece.splitlines()]
+    return all(piece.strip() in lines for piece in pieces)
 
 
 def context_of(row: Row, name: str | None, prompt: Text) -> dict[str, Any]:
     """The columns beside the prompt's own, `name`, that add something to it."""
     filled = {other: row[other] for other in CONTEXT_NAMES if other in row and other != name and _is_filled(row[other])}
-    # Alpaca's input is often a word of its instruction, and is meant all the same.
-    return {
-        other: value
-        for other, value in filled.items()
-        if (name, other) == ("instruction", "input") or not _holds(prompt, value if any(strings(value)) else str(value))
-    }
+    if name == "instruction":  # Alpaca's input often repeats words of its instruction, and is meant all the same.
+        return {o: value for o, value in filled.items() if o == "input" or not _is_there_already(o, value, prompt)}
+    if "input" in filled and any(strings(prompt)) and holds(filled["input"], prompt):
+        del filled["input"]  # The prompt once more, as some other model was given it.
+    return {other: value for other, value in filled.items() if not _is_there_already(other, value, prompt)}
 
 
 def refuse_second_prompt(row: Row, name: str, prompt: Text, answers: list[Text]) -> None:
-    for other in PROMPT_NAMES:
-        texts = [] if other not in row or other == name or other in CONTEXT_NAMES else strings(row[other])
-        # Beside a column named `prompt`, a single word is more likely a label or an id.
-        if any(" " in text or name != "prompt" for text in texts) and not _holds([prompt, answers], texts):
+    """Beside a column named `prompt`, a `question` is taken for its source, and a chat for an SFT copy."""
+    others = ["instruction"] if name == "prompt" else [n for n in PROMPT_NAMES if n not in (name, *CONTEXT_NAMES)]
+    for other in others:
+        if other in row and not holds([prompt, answers], row[other]):
             raise DataError(
                 f"both `{name}` and `{other}` could be the prompt, and they differ. Put all of it in a `prompt` "
                 "column, and remove the other."
@@ -81,6 +98,8 @@ def refuse_second_prompt(row: Row, name: str, prompt: Text, answers: list[Text])
 def _history(value: Any, name: str) -> list[Message]:
     """Messages, or pairs of a question and its answer."""
     value = from_json(value)
+    if isinstance(value, str) and value.startswith(("[[", "[{", "[(")):
+        raise DataError(f"`{name}` is {value!r:.60}, which is not JSON. Write it with `json.dumps`.")
     if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         value = [
             {"role": r, "content": said} for pair in value for r, said in zip(("user", "assistant"), pair, strict=True)
@@ -88,9 +107,19 @@ def _history(value: Any, name: str) -> list[Message]:
     return as_chat(read_text(value, name), "user")
 
 
-def _passage(value: Any, name: str) -> str:
-    text = content_of([value], name) if isinstance(value, Mapping) and "text" in value else value
-    return "\n\n".join(strings(text)) if isinstance(text, list | dict) else str(text)
+def _passage(value: Any) -> str:
+    """Texts are joined, and any other structure is written as JSON."""
+    parts = value.get("parts", [value]) if isinstance(value, dict) else value
+    if isinstance(parts, list):
+        texts = [
+            part["text"] if isinstance(part, dict) and part.keys() - {"type"} == {"text"} else part for part in parts
+        ]
+        return (
+            "\n\n".join(texts)
+            if all(isinstance(t, str) for t in texts)
+            else json.dumps(value, ensure_ascii=False, default=str)
+        )
+    return str(value)
 
 
 def with_context(prompt: Text, context: Row) -> Text:
@@ -98,7 +127,7 @@ def with_context(prompt: Text, context: Row) -> Text:
     before: list[Message] = []
     for name, value in context.items():
         if name in SYSTEM_NAMES:
-            before.append({"role": "system", "content": _passage(value, name)})
+            before.append({"role": "system", "content": _passage(value)})
         elif name in HISTORY_NAMES or _is_chat(value):
             before += _history(value, name)
         else:
@@ -108,7 +137,7 @@ def with_context(prompt: Text, context: Row) -> Text:
                 raise DataError(
                     f"`{name}` belongs to the prompt, which has no user's text to join it to. Put it there."
                 )
-            parts = [turns[last]["content"], _passage(value, name)]
+            parts = [turns[last]["content"], _passage(value)]
             joined = "\n\n".join(filter(None, parts if name == "input" else reversed(parts)))
             prompt = (
                 joined
@@ -117,6 +146,8 @@ def with_context(prompt: Text, context: Row) -> Text:
             )
     if not before:
         return prompt
+    if before[-1:] == as_chat(prompt, "user")[:1]:  # The history ends with the question itself.
+        before = before[:-1]
     turns = before + as_chat(prompt, "user")
     opening = len(before) + (turns[len(before)]["role"] == "system")
     if len(system := [turn for turn in turns[:opening] if turn["role"] == "system"]) > 1:

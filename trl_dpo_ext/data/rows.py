@@ -69,14 +69,18 @@ def _scores(found: Found, ranked: bool) -> list[float]:
     return [number(score, "scores") for score in found.scores]
 
 
-def _prompt_and_answers(row: Row, found: Found, answers: list[Text], reading: Reading) -> tuple[Text, list[Text]]:
+def _prompt_and_answers(
+    row: Row, found: Found, answers: list[Text], reading: Reading
+) -> tuple[Text, list[Text], list[str]]:
     name = None if found.prompt is not None else prompts.prompt_name(row)
     given = row[name] if name else found.prompt
     texts = all(isinstance(answer, str) for answer in answers)
     quoted = name not in (None, "prompt") and prompts.quotes(answers, given)
-    quoted = quoted and (reading.quoting or prompts.is_sentence(given))
+    quoted = quoted and (reading.quoting or (not reading.chat and prompts.repeat_a_sentence(answers, given)))
     if prompts.are_whole_dialogues(answers) and not (name == "prompt" and isinstance(given, list)):
         prompt, answers = prompts.split_implicit_prompt(answers)
+        if name == "prompt" and not prompts.holds([prompt, answers], given):
+            raise DataError("its `prompt` has text that its dialogues lack. Put that in them, or remove the column.")
         name = None
     elif quoted and reading.chat:
         prompt, answers = given, [str(answer).removeprefix(given).lstrip() for answer in answers]
@@ -93,7 +97,8 @@ def _prompt_and_answers(row: Row, found: Found, answers: list[Text], reading: Re
             prompt = prompt[:-1]  # A column of messages that is there for supervised tuning, with the chosen answer.
         if name:
             prompts.refuse_second_prompt(row, name, prompt, answers)
-    return prompts.with_context(prompt, prompts.context_of(row, name, prompt)), answers
+    context = prompts.context_of(row, name, prompt)
+    return prompts.with_context(prompt, context), answers, list(context)
 
 
 def _refuse_overlooked_prompt(row: Row, prompt: Text) -> None:
@@ -137,7 +142,7 @@ def read_row(raw: Row, reading: Reading = Reading()) -> Preference:  # noqa: B00
     if [] in answers:
         raise DataError("an answer is an empty list of messages. Fill it in or remove the row.")
     rest = {name: value for name, value in row.items() if name not in used}
-    prompt, answers = _prompt_and_answers(rest, found, answers, reading)
+    prompt, answers, joined = _prompt_and_answers(rest, found, answers, reading)
     if sum(map(len, strings([prompt, answers]))) > MAX_ROW_CHARACTERS:
         raise DataError(f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it.")
     tools, name = _tools(rest), prompts.prompt_name(rest)
@@ -150,7 +155,7 @@ def read_row(raw: Row, reading: Reading = Reading()) -> Preference:  # noqa: B00
     if not ranked and scores[1] > scores[0]:
         answers, scores = answers[::-1], scores[::-1]
     options = from_json(rest.get("chat_template_kwargs")) or {}
-    return Preference(prompt, answers, scores, ranked, tools, options)
+    return Preference(prompt, answers, scores, ranked, tools, options, joined)
 
 
 def read_numbered(raw: Row, index: int, reading: Reading) -> Preference:

@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import functools
 import io
 import itertools
 import json
@@ -17,7 +18,7 @@ from ..notices import notify
 from .cells import needs_text_mark
 from .layouts import LAYOUTS, plain_name
 from .prompts import CONTEXT_NAMES, PROMPT_NAMES
-from .turns import DataError, from_json
+from .turns import ROLES, DataError, from_json
 
 JSON_COLUMNS = frozenset(
     {
@@ -27,9 +28,11 @@ JSON_COLUMNS = frozenset(
 )  # fmt: skip
 KNOWN_NAMES = {*PROMPT_NAMES, *CONTEXT_NAMES, *JSON_COLUMNS}.union(*(layout.columns for layout in LAYOUTS.values()))
 HEADER_WITHIN = 30  # Rows, for a title and notes above the column names.
-_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
+_ROLES = "|".join(ROLES)
+_CHAT = re.compile(rf"""(?is)\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({_ROLES})["']""")
 
 Cells = Sequence[str]
+_notify_once = functools.cache(notify)  # A file is read more than once.
 
 
 def _header(lines: Iterable[Cells], names: Collection[str]) -> tuple[int, int, int]:
@@ -43,16 +46,17 @@ def _header(lines: Iterable[Cells], names: Collection[str]) -> tuple[int, int, i
     return max(found) if max(found)[0] > 1 else max(found[:4], key=lambda line: line[1:])
 
 
-def _cell(name: str, cell: str, own_table: bool) -> Any:
+def _cell(name: str, cell: str, columns: Collection[str]) -> Any:
     """Cells are text, except chats, and in the columns that only make sense as numbers or lists."""
-    if _CHAT.match(cell) or name in JSON_COLUMNS or plain_name(name) in ("completions", "scores"):
+    ranked = plain_name(name) in ("completions", "scores") and "completions" in columns
+    if (_CHAT.match(cell) and plain_name(name) in KNOWN_NAMES) or name in JSON_COLUMNS or ranked:
         try:
             return json.loads(cell)
         except json.JSONDecodeError:
             raise csv.Error(f"`{name}` must be written as JSON, but is {cell!r:.40}") from None
-    if plain_name(name) in ("history", "answers", "summaries", "info"):
+    if plain_name(name) in ("history", "answers", "summaries", "info") or _CHAT.match(cell):
         return from_json(cell)
-    return cell[1:] if own_table and cell.startswith("'") and needs_text_mark(cell[1:]) else cell
+    return cell[1:] if "tie_tolerance" in columns and cell.startswith("'") and needs_text_mark(cell[1:]) else cell
 
 
 def _rows(lines: Iterator[Cells], skipped: int) -> Iterator[dict[str, Any]]:
@@ -60,13 +64,11 @@ def _rows(lines: Iterator[Cells], skipped: int) -> Iterator[dict[str, Any]]:
     names = [name.strip() for name in header]
     if len(set(filter(None, names))) < max(2, len(list(filter(None, names)))):
         raise csv.Error(f"each column needs a name of its own, but the names are {names}")
-    named = max(place for place, name in enumerate(names) if name) + 1
+    columns, named = set(map(plain_name, names)), max(place for place, name in enumerate(names) if name) + 1
     for cells in (cells for cells in lines if any(cell.strip() for cell in cells) and cells != header):
         if len(cells) < named or any(cell.strip() for cell in cells[len(names) :]):
             raise csv.Error(f"{len(cells)} cells under {len(names)} column names")
-        yield {
-            name: _cell(name, cell, "tie_tolerance" in names) for name, cell in zip(names, cells, strict=False) if name
-        }
+        yield {name: _cell(name, cell, columns) for name, cell in zip(names, cells, strict=False) if name}
 
 
 def csv_rows(content: bytes, path: Path, names: Collection[str]) -> Iterator[dict[str, Any]]:
@@ -74,10 +76,11 @@ def csv_rows(content: bytes, path: Path, names: Collection[str]) -> Iterator[dic
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     # Almost any bytes are valid Windows-1252, but no Western word has four accented letters in a row.
-    if not encoding.startswith("utf") and (encoding != "windows-1252" or re.search("[À-ÿ]{4}", text)):
+    western = encoding == "windows-1252" and not re.search("[À-ÿ]{4}", text)
+    if decoded.contains_replacement_characters or not (encoding.startswith("utf") or western):
         raise DataError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it again as CSV in UTF-8.")
-    if encoding == "windows-1252":
-        notify(f"{path} is read as Windows-1252. If that is not its encoding, save it as CSV in UTF-8.")
+    if western:
+        _notify_once(f"{path} is read as Windows-1252. If that is not its encoding, save it as CSV in UTF-8.")
     csv.field_size_limit(2**31 - 1)
     opening = text[:100_000].splitlines()
     headers = {separator: _header(csv.reader(opening, delimiter=separator), names) for separator in ",;\t|"}
@@ -104,10 +107,19 @@ def _as_typed(value: Any) -> str:
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 
+def _cells_of(sheet: python_calamine.CalamineSheet) -> list[list[Any]]:
+    """A cell that is merged over several rows belongs to each of them."""
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges or []:
+        for row in rows[top + 1 : bottom + 1]:
+            row[column : column + 1] = rows[top][column : column + 1]
+    return rows
+
+
 def workbook_rows(path: Path, names: Collection[str], sheet: str | None) -> Iterator[dict[str, Any]]:
     try:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
-            cells = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+            cells = {name: _cells_of(book.get_sheet_by_name(name)) for name in book.sheet_names}
     except python_calamine.CalamineError as error:
         raise DataError(f"{path} cannot be read as a workbook ({error}). Save it again as .xlsx or CSV.") from None
     sheets = {name: [list(map(_as_typed, row)) for row in rows] for name, rows in cells.items() if rows}

@@ -34,6 +34,7 @@ class Preference:
     ranked: bool = False
     tools: list[Any] = field(default_factory=list)
     template_options: dict[str, Any] = field(default_factory=dict)
+    joined: list[str] = field(default_factory=list)  # The columns that were added to the prompt.
 
     @property
     def tied(self) -> bool:
@@ -99,7 +100,8 @@ def _tool_call(call: Any, name: str) -> dict[str, Any]:
 
 def _message(raw: Any, name: str) -> Message:
     if isinstance(raw, dict) and raw.get("from") is not None:
-        raw = {"role": raw["from"], "content": raw.get("value")}
+        others = {key: value for key, value in raw.items() if key not in ("from", "value")}
+        raw = others | {"role": raw["from"], "content": raw.get("value")}
     if not isinstance(raw, dict) or not isinstance(raw.get("role"), str) or not raw["role"]:
         raise DataError(f"`{name}` holds {raw!r:.60}, which is no message. Give each turn a `role` and a `content`.")
     # Arrow fills each message with the keys of all others, and templates ask whether a key is there.

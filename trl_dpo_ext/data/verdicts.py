@@ -52,7 +52,8 @@ def unknown_layout(rows: Iterable[Row], source: str = "path") -> DataError:
     names, answers = list(sample[0]), _two_answers(sample[0])
     values = {name: sorted({spelling(row.get(name)) for row in sample}) for name in names if name not in answers}
     verdicts = [n for n in values if _VERDICT_NAME.search(plain_name(n)) and len(values[n]) <= MOST_VALUES]
-    if answers and verdicts:
+    # A column for each side, such as `winner_a` and `winner_b`, cannot tell a tie by itself.
+    if answers and verdicts and not _two_answers(dict.fromkeys(verdicts)):
         seen, columns = values[verdicts[0]], {"first": answers[0], "second": answers[1], "verdict": verdicts[0]}
         if not set(map(plain_name, names)) & set(PROMPT_NAMES):
             prose = [n for n in values if n not in verdicts and isinstance(sample[0][n], str) and " " in sample[0][n]]
@@ -62,7 +63,7 @@ def unknown_layout(rows: Iterable[Row], source: str = "path") -> DataError:
             f"`{answers[0]}` and `{answers[1]}` look like two answers, and `{verdicts[0]}` like the verdict, with the "
             f"values {seen}. What they mean is not known. Replace each ... with 'first', 'second' or 'tie' in "
             f"load_preferences({source}, columns={columns}, verdicts={{{blanks}}}). On the command line, give the same "
-            "as --columns first=NAME ... --verdicts VALUE=first ..."
+            "as --columns first=NAME ... --verdicts first=VALUE ..."
         )
     if "label" in map(plain_name, names) and not answers:
         return DataError(

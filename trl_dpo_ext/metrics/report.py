@@ -15,7 +15,7 @@ from datasets import Dataset
 from ..data.rows import read_row
 from ..data.turns import DataError
 from . import plots
-from .table import SCORE_COLUMNS, table_metrics, tied_margins
+from .table import SAMPLES_FILE, SCORE_COLUMNS, table_metrics, tied_margins
 
 MAX_GROUPS, DISPUTED, MAX_TEXT = 20, 25, 1500
 
@@ -51,7 +51,7 @@ def _disputed_pair(row: dict[str, Any]) -> dict[str, Any]:
     except DataError:  # The table has tokens only.
         return {"scores": row}
     if "completions" in texts:
-        texts |= {side: texts["completions"][row[f"{side}_index"]] for side in ("chosen", "rejected")}
+        texts |= {side: texts["completions"][int(row[f"{side}_index"])] for side in ("chosen", "rejected")}
     return {
         "scores": row,
         **{name: _as_text(texts[name], name == "prompt") for name in ("prompt", "chosen", "rejected")},
@@ -80,8 +80,29 @@ def _breakdown(table: Any, name: str, columns: Mapping[str, np.ndarray]) -> list
 def _read_log(log: Any) -> list[Mapping[str, Any]]:
     if isinstance(log, str | Path):
         path = Path(log, "trainer_state.json") if Path(log).is_dir() else Path(log)
+        if Path(log).is_dir() and not path.exists():  # `save_model` alone writes none.
+            return []
         return json.loads(path.read_text(encoding="utf-8"))["log_history"]
     return list(log or [])
+
+
+def _numbers(values: np.ndarray, name: str) -> np.ndarray:
+    """From a CSV file they come as text."""
+    whole = name in ("row", "prompt_id") or name.endswith("_tokens")
+    try:
+        return values.astype(np.int64 if whole else np.float64) if values.dtype == object else values
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The table's column `{name}` must hold numbers ({error}). Score the data again.") from None
+
+
+def _latest_samples(log: Any) -> list[dict[str, Any]]:
+    """The answers that `SampleAnswersCallback` left in a run's folder: each prompt's first, and its last."""
+    file = Path(log, SAMPLES_FILE) if isinstance(log, str | Path) else None
+    lines = file.read_text(encoding="utf-8").split("\n") if file and file.exists() else []
+    by_prompt: dict[str, list[Any]] = {}
+    for row in map(json.loads, filter(None, lines)):
+        by_prompt.setdefault(_as_text(row["prompt"], True), []).append(row)
+    return [{"prompt": text, "rows": rows[:1] + rows[1:][-1:]} for text, rows in by_prompt.items()][:DISPUTED]
 
 
 def write_report(
@@ -92,14 +113,15 @@ def write_report(
     Args:
         table: From `DPOTrainer.score` or `score_pairs`.
         path: Where to save the page. Without it, the page is only returned.
-        log: `trainer.state.log_history`, or a checkpoint folder, for the rewards over training.
+        log: `trainer.state.log_history`, or a run's folder, for the rewards over training. From a folder, its
+            sampled answers are shown too.
         by: Columns to break the results down by.
     """
     names = [by] if isinstance(by, str) else list(by or [])
     if missing := [name for name in (*SCORE_COLUMNS, *names) if name not in table.column_names]:
         raise ValueError(f"The table lacks the columns {missing}; it has {table.column_names}. Pass a score table.")
     numbers = table.select_columns(list(dict.fromkeys([*SCORE_COLUMNS, *names]))).with_format("arrow")[:]
-    columns = {name: numbers[name].to_numpy() for name in SCORE_COLUMNS}
+    columns = {name: _numbers(numbers[name].to_numpy(), name) for name in SCORE_COLUMNS}
     metrics, margins = table_metrics(columns), tied_margins(columns)
     charts = {
         "Reliability": plots.render(plots.reliability_diagram, margins),
@@ -119,7 +141,10 @@ def write_report(
         m=metrics,
         charts=charts,
         breakdowns={name: _breakdown(numbers, name, columns) for name in names},
-        disputed=[_disputed_pair(table.with_format(None)[int(index)]) for index in worst],
+        disputed=[
+            _disputed_pair(table.with_format(None)[int(at)] | {n: v[at] for n, v in columns.items()}) for at in worst
+        ],
+        samples=_latest_samples(log),
         against=int((margins < 0).sum()),
     )
     if path is not None:

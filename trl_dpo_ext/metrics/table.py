@@ -6,6 +6,7 @@ import numpy as np
 
 from .bradley_terry import bradley_terry_metrics, credit, length_controlled_accuracy, without_noise
 
+SAMPLES_FILE = "samples.jsonl"  # In a run's output folder.
 SCORE_COLUMNS = (
     "row", "chosen_logps", "rejected_logps", "ref_chosen_logps", "ref_rejected_logps", "chosen_reward",
     "rejected_reward", "margin", "probability", "chosen_tokens", "rejected_tokens", "tie_tolerance", "prompt_id",

@@ -46,8 +46,7 @@ class SeparateModel:
     def shards(self) -> dict[str, Tensor]:
         return {name: local_part(parameter) for name, parameter in self.module.named_parameters()}
 
-    @contextmanager
-    def active(self, policy: Any) -> Iterator[Any]:
+    def bring_back(self) -> None:
         if self._file is not None and self.parked:
             self._file.seek(0)
             for shard, shape in zip(self.shards().values(), self._shapes, strict=True):
@@ -55,6 +54,10 @@ class SeparateModel:
                 self._file.readinto(as_bytes(data))  # type: ignore[attr-defined]
                 shard.data = data.to(shard.device)
             self._shapes = []
+
+    @contextmanager
+    def active(self, policy: Any) -> Iterator[Any]:
+        self.bring_back()
         yield self.wrapped
         _reshard(self.module)
 
@@ -129,19 +132,30 @@ def _adds_nothing(model: Any, trainable: dict[str, Tensor]) -> bool:
 class EarlierAdapter:
     """The policy's own base model, under the trainable weights that it had at the start, or under no adapter."""
 
-    def __init__(self, policy: Any, base_only: bool = False) -> None:
+    def __init__(self, policy: Any, base_only: bool = False, start: dict[str, Tensor] | None = None) -> None:
+        """`start` has the weights that a run began with, or none for no adapter. By default, the present ones."""
         self.module = policy
         trainable = [name for name, parameter in policy.named_parameters() if parameter.requires_grad]
-        self.start: dict[str, Tensor] = {} if base_only else self._values(trainable)
-        if self.start and _adds_nothing(policy, self.start):
-            self.start = {}
+        if start is None:
+            start = {} if base_only else self._values(trainable)
+            self.start = {} if _adds_nothing(policy, start) else start
+        else:
+            self.start, base_only, trainable = start, not start, list(start)
         self.disabled = base_only or (not self.start and bool(trainable))
         self._replaced = set(trainable)
         # An adapter that is off is left out of the key, so that a sweep over ranks or seeds shares its scores.
         off = set(policy.peft_config) if self.disabled else set()
         state = policy.state_dict(keep_vars=True).items()
         self.weights = tensor_digests((name, value) for name, value in state if not off & set(name.split(".")))
+        self.weights |= tensor_digests(self.start.items())
         self.description = [self.weights, structure(policy, off), {} if self.disabled else _adapter_settings(policy)]
+
+    def shared_identity(self) -> str:
+        """Of the base model's weights that training leaves alone."""
+        adapters, state = set(self.module.peft_config), self.module.state_dict(keep_vars=True)
+        trained = {id(state[name]) for name in self.start if name in state}
+        shared = (name for name in self.weights if name in state and id(state[name]) not in trained)
+        return identity({name: self.weights[name] for name in shared if not adapters & set(name.split("."))})
 
     def live_weights(self) -> dict[str, Tensor]:
         """The weights that the reference reads from the policy."""

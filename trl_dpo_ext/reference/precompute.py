@@ -1,10 +1,9 @@
 """`precompute_ref_log_probs`: scores a whole dataset before training."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
 
@@ -13,13 +12,23 @@ from ..data.groups import ROW
 from ..engine.packing import Plan
 from .scores import Reference
 
-ROUNDED = "_ref_logps_rounded"  # A column that marks scores which were computed in half precision, for training.
+# A column that marks a trainer's own scores. They hold for that trainer's reference and precision alone.
+PRECOMPUTED = "_ref_logps_precomputed"
+TABLE_COLUMNS = ("chosen_logps", "chosen_reward", "tie_tolerance")  # Of a score table.
 
 
-def without_rounded_scores(dataset: Any) -> Any:
-    """Evaluation computes its own: set against a policy in fp32, their rounding would count as a margin."""
-    columns = getattr(dataset, "column_names", None) or []
-    return dataset.remove_columns(list({ROUNDED, *REFERENCE_KEYS} & set(columns))) if ROUNDED in columns else dataset
+def why_not_the_reference(columns: Collection[str], has_ref_model: bool) -> str | None:
+    """Why a dataset's `ref_*_logps` columns are not meant as this run's reference."""
+    if PRECOMPUTED in columns:
+        return "a trainer precomputed them for itself"
+    if any(name in columns for name in TABLE_COLUMNS):
+        return "they are a score table's"
+    return "`ref_model` is given" if has_ref_model else None
+
+
+def without_reference_columns(dataset: Any, columns: Collection[str]) -> Any:
+    present = [name for name in (PRECOMPUTED, *REFERENCE_KEYS) if name in columns]
+    return dataset.remove_columns(present) if present else dataset
 
 
 def with_reference_columns(
@@ -32,7 +41,7 @@ def with_reference_columns(
         )
     if set(REFERENCE_KEYS) <= set(dataset.column_names):
         return dataset
-    dataset = without_rounded_scores(dataset)
+    dataset = without_reference_columns(dataset, dataset.column_names)
     ranks, own = reference.ranks, {}
     with tqdm(total=len(dataset), desc=f"Reference scores for {name}", unit="row", disable=ranks.index > 0) as bar:
         for pack in (pack for plan in plans(dataset) for pack in plan.packs):
@@ -45,5 +54,4 @@ def with_reference_columns(
     columns = np.concatenate([scores[row] for row in dataset[ROW][:]]).T
     for key, values in zip(REFERENCE_KEYS, columns, strict=True):
         dataset = dataset.add_column(key, np.ascontiguousarray(values))
-    rounded = reference.scorer.coarsest_dtype(reference.source.module) != torch.float32
-    return dataset.add_column(ROUNDED, np.ones(len(dataset), bool)) if rounded else dataset
+    return dataset.add_column(PRECOMPUTED, np.ones(len(dataset), bool))

@@ -1,6 +1,8 @@
 """Gives each group its reference scores: from its own columns, from the store, or by running the reference once."""
 
 import copy
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +16,14 @@ from ..engine.casts import computing_with, rounded_weights
 from ..engine.pairs import PairLogps
 from ..engine.scorer import Scorer, evaluating
 from ..models.families import language_model, vocabulary_size
+from ..notices import notify
 from ..parallel.ranks import Ranks
 from ..tree.tensors import on_device
 from .fingerprint import UNREADABLE, digest, settings, tensor_digests
 from .models import EarlierAdapter, SeparateModel
 from .store import ScoreStore
+
+WITNESSES = 2  # Groups that are scored afresh to prove one stored file.
 
 
 class Reference:
@@ -88,27 +93,53 @@ class Reference:
     def knows(self, groups: Iterable[Group]) -> bool:
         return all(map(self.look_up, groups))
 
+    def prove_store(self, groups: Iterable[Group], policy: Any) -> None:
+        """Scores a few of these groups afresh for each stored file that has them. All ranks must call this together."""
+        if self.store is None:
+            return
+        own, counts = [], Counter[int]()
+        for group in groups if self.store.unproven else ():
+            files = self.store.unproven_files_of(group.digest) if group.storable and group.reference is None else set()
+            if any(counts[file] < WITNESSES for file in files):
+                own.append(replace(group))
+                counts.update(files)
+            if all(counts[file] >= WITNESSES for file in self.store.unproven):
+                break
+        # Every rank runs them all, since a sharded reference runs on all ranks or on none.
+        witnesses = list({group.digest: group for found in self.ranks.gather(own) for group in found}.values())
+        scores = self._compute([Pack([group]) for group in witnesses], policy) if witnesses else []
+        noise = self.scorer.token_noise(self.source.module)
+        lengths = (np.array([len(at) for at in group.scored])[np.array(group.pairs)] for group in witnesses)
+        fresh = zip((group.digest for group in witnesses), scores, (noise * np.sqrt(n) for n in lengths), strict=True)
+        if not self.store.prove(fresh):
+            notify("some stored reference scores are not what the model computes now, so they are computed again.")
+
     @torch.no_grad()
+    def _compute(self, packs: Sequence[Pack], policy: Any) -> list[np.ndarray]:
+        """For each pack, shape (pairs, 2)."""
+        names, seed = self.moving_layers
+        copies = rounded_weights(self.source.module, names, self.scorer.autocast, seed)
+        forward = self.forward or functools.partial(self.scorer, details=False)
+        with self.source.active(policy) as model, evaluating(model), computing_with(copies):
+            results = [forward(model, pack) for pack in packs]
+        return [torch.stack([each.chosen_logps, each.rejected_logps], dim=1).float().cpu().numpy() for each in results]
+
     def fill(self, packs: Sequence[Pack], policy: Any) -> None:
         """Set `reference` on every group. All ranks must call this together, with as many packs."""
+        self.prove_store((group for pack in packs for group in pack.groups), policy)
         missing = [[group for group in pack.groups if not self.look_up(group)] for pack in packs]
         # A sharded reference runs on all ranks or on none.
         needed = np.any(self.ranks.gather([bool(groups) for groups in missing]), axis=0)
         if not needed.any():
             return
-        results = []
-        names, seed = self.moving_layers
-        copies = rounded_weights(self.source.module, names, self.scorer.autocast, seed)
-        with self.source.active(policy) as model, evaluating(model), computing_with(copies):
-            for slot in np.flatnonzero(needed).tolist():
-                pack = packs[slot]
-                part = pack if pack.tensors else replace(pack, groups=missing[slot] or [filler_group()])
-                scores = self.forward(model, part) if self.forward else self.scorer(model, part, details=False)
-                results.append((part.groups, torch.stack([scores.chosen_logps, scores.rejected_logps], dim=1)))
+        parts = [
+            packs[slot] if packs[slot].tensors else replace(packs[slot], groups=missing[slot] or [filler_group()])
+            for slot in np.flatnonzero(needed).tolist()
+        ]
         new = []
-        for groups, logps in results:
-            ends = np.cumsum([len(group.pairs) for group in groups])
-            for group, own in zip(groups, np.split(logps.float().cpu().numpy(), ends[:-1]), strict=True):
+        for part, logps in zip(parts, self._compute(parts, policy), strict=True):
+            ends = np.cumsum([len(group.pairs) for group in part.groups])
+            for group, own in zip(part.groups, np.split(logps, ends[:-1]), strict=True):
                 if group.reference is None:
                     group.reference = own
                     new += [(group.digest, own)] if group.storable else []

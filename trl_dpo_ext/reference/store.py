@@ -2,6 +2,8 @@
 
 Each run appends fixed-size records to a file of its own, so there are no locks, which network disks get wrong. Each
 record carries a checksum, so a torn or damaged one is a miss. A record is a hash and two numbers: no text, no pickle.
+
+No key can cover the code that a model runs. So a file counts only once a fresh score has agreed with one of its own.
 """
 
 import uuid
@@ -56,16 +58,41 @@ class ScoreStore:
             files = sorted(folder.glob("*.scores")) if folder else []
         except OSError:
             files = []
-        records = np.concatenate([np.zeros(0, RECORD), *map(_read, files)])
-        self._old = records[np.argsort(records["key"][:, 0], kind="stable")]
+        parts = list(map(_read, files))
+        records = np.concatenate([np.zeros(0, RECORD), *parts])
+        order = np.argsort(records["key"][:, 0], kind="stable")
+        self._old, self._origins = records[order], np.repeat(np.arange(len(parts)), list(map(len, parts)))[order]
         self._index = np.ascontiguousarray(self._old["key"][:, 0])
+        self.unproven, self._trusted = {number for number, part in enumerate(parts) if len(part)}, set[int]()
+
+    def _on_disk(self, key: bytes) -> dict[int, bytes]:
+        """A pair's scores, by the number of each file that has them."""
+        found: dict[int, bytes] = {}
+        at = self._index.searchsorted(np.frombuffer(key, "<u8")[0])
+        while (record := self._old[at : at + 1].tobytes())[:8] == key[:8]:
+            found |= {int(self._origins[at]): record[16:24]} if record[:16] == key else {}
+            at += 1
+        return found
 
     def _find(self, key: bytes) -> bytes | None:
         if key in self._new:
             return self._new[key]
-        at = self._index.searchsorted(np.frombuffer(key, "<u8")[0])
-        record = self._old[at : at + 1].tobytes()
-        return record[16:24] if record[:16] == key else None
+        return next((value for file, value in self._on_disk(key).items() if file in self._trusted), None)
+
+    def unproven_files_of(self, digest: bytes) -> set[int]:
+        return self.unproven & self._on_disk(_keys(digest, 1)[0]).keys()
+
+    def prove(self, fresh: Iterable[tuple[bytes, np.ndarray, np.ndarray]]) -> bool:
+        """Settles the files that hold these groups, given their scores and tolerances. False if any file differs."""
+        agreeing, differing = set[int](), set[int]()
+        for digest, logps, tolerances in fresh:
+            for key, pair, tolerance in zip(_keys(digest, len(logps)), logps, tolerances, strict=True):
+                for file, value in self._on_disk(key).items():
+                    close = (np.abs(np.frombuffer(value, "<f4") - pair) <= tolerance).all()
+                    (agreeing if close else differing).add(file)
+        self._trusted |= (agreeing - differing) & self.unproven
+        stale, self.unproven = differing & self.unproven, self.unproven - agreeing - differing
+        return not stale
 
     def get(self, digest: bytes, pairs: int) -> np.ndarray | None:
         found = [value for key in _keys(digest, pairs) if (value := self._find(key)) is not None]

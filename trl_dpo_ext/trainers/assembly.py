@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import is_peft_model
+from transformers import AutoProcessor
 from trl.models import prepare_fsdp
-from trl.trainer.utils import create_model_from_path
 
-from ..compat.quantized import keep_gradients_flowing
 from ..config import option
 from ..data.prepare import Limits
 from ..engine.kernels import settle
@@ -18,6 +18,7 @@ from ..engine.scorer import Scorer
 from ..models import families
 from ..models.dropout import dropout_rates
 from ..models.families import language_model
+from ..models.load import is_prefix_tuned, load_model, prepare_model, tokenizer_home
 from ..notices import notify
 from ..parallel.shards import gather_by_layer, inference_engine
 from ..reference.models import EarlierAdapter, SeparateModel
@@ -27,8 +28,6 @@ HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def limits_of(models: list[Any], max_length: int | None, keep_end: bool = False) -> Limits:
-    for model in models:
-        families.refuse_encoder_decoder(language_model(model).config)
     positions = min(filter(None, map(families.position_limit, models)), default=None)
     return Limits(max_length, keep_end, positions, min(map(families.vocabulary_size, models)))
 
@@ -65,8 +64,6 @@ def build_scorer(
     models: list[Any], device: torch.device, tree: bool, pad_token_id: int, precision: str = "no", engine: bool = False
 ) -> Scorer:
     """`precision` is accelerate's mixed precision. Autocast applies it, unless an `engine` casts the weights."""
-    for model in models:
-        keep_gradients_flowing(model)
     asked, own = HALF_DTYPES.get(precision), [language_model(model).dtype for model in models]
     kernels = settle(device, asked or own[0], families.head_width(models[0]) if tree else None)
     scorer = Scorer(device, tree, pad_token_id, None if engine else asked, kernels=kernels)
@@ -76,6 +73,26 @@ def build_scorer(
     if asked or half_weights:
         notify("this CPU has no bf16 instructions, so it computes in fp32: more precise, and many times faster.")
     return replace(scorer, autocast=None, wide=half_weights)
+
+
+def load_adapter(name: str, args: Any, quantization_config: Any, processing_class: Any) -> tuple[Any, Any]:
+    """A saved adapter on its base, loaded as TRL loads a model, and the tokenizer that goes with it."""
+    options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+    options |= {"quantization_config": quantization_config} if quantization_config else {}
+    options |= {"device_map": None} if args.world_size > 1 else {}
+    model = load_model(name, trainable=True, **options)
+    if processing_class is None:
+        home = tokenizer_home(name, model)
+        processing_class = AutoProcessor.from_pretrained(home, trust_remote_code=args.trust_remote_code)
+    return model, processing_class
+
+
+def keep_prefixes(model: Any, args: Any) -> None:
+    """Prefix tuning passes its prefix as a cache, which a recomputed layer drops."""
+    if is_prefix_tuned(model):
+        if args.activation_checkpointing is True:
+            raise ValueError("Prefix tuning cannot recompute layers. Set `activation_checkpointing=False`.")
+        args.activation_checkpointing = False
 
 
 def starts_at_random(peft_config: Any) -> bool:
@@ -113,10 +130,11 @@ def reference_source(
         )
     if ref_model is None:
         return EarlierAdapter(model, base_only) if is_peft_model(model) else SeparateModel.copy_of(model)
-    by_name = isinstance(ref_model, str)
+    by_name = isinstance(ref_model, str | Path)
     if by_name:
         options = {"dtype": model.dtype, **(args.model_init_kwargs or {}), "device_map": None}
-        ref_model = create_model_from_path(ref_model, **options)
+        ref_model = load_model(ref_model, **options)
+    prepare_model(ref_model)
     check_vocabulary(model, ref_model, tokenizer)
     return SeparateModel(ref_model, owned=by_name)
 

@@ -3,24 +3,38 @@
 from pathlib import Path
 from typing import Any
 
+import transformers.trainer
 import trl
+from transformers.trainer_utils import rotate_checkpoints
 
+from ..compat.patch import attributes
 from ..models.restore import keeping_trainable_weights
 from ..notices import notify
 from ..parallel.shards import gathered_state_dict, is_partitioned
-from ..reference import checkpoints
+from ..reference import checkpoints, runs
+from .resuming import marked_unfinished
 from .updates import LOSES_UPDATES, dither_zero_masters, keep_small_updates
+
+
+def _later(**_: Any) -> None:
+    """Stands in for the removal of old checkpoints."""
 
 
 class CheckpointHooks(trl.DPOTrainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         synced, tokens = self.args.sync_ref_model, self._total_train_tokens
-        checkpoints.save_reference(folder, self._reference, synced, tokens, self.args.should_save)
-        super()._save_checkpoint(model, trial)
+        # Old checkpoints go only once the new one is whole on every rank.
+        with marked_unfinished(folder, self._ranks), attributes(transformers.trainer, rotate_checkpoints=_later):
+            checkpoints.save_reference(folder, self._reference, synced, tokens, self.args.should_save)
+            super()._save_checkpoint(model, trial)
+        if self.args.should_save:
+            keep, best = self.args.save_total_limit, self.state.best_model_checkpoint
+            rotate_checkpoints(str(folder.parent), save_total_limit=keep, best_model_checkpoint=best, use_mtime=True)
 
     def _resume(self, folder: Path) -> None:
         self._at_start = False
+        runs.note_changed_settings(folder, self.args)
         self._record = checkpoints.read_record(folder, self._ranks)
         checkpoints.check_zero_layout(folder, self._record, self._ranks, self.accelerator.state.deepspeed_plugin)
         if self._record is not None:
@@ -63,11 +77,18 @@ class CheckpointHooks(trl.DPOTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         # Without its gather flag, ZeRO-3 saves no loadable weights; and before training there is no engine to ask.
         unreachable = self.deepspeed is None or any(map(is_partitioned, self.model.parameters()))
-        if _internal_call or not (self.is_deepspeed_enabled and unreachable):
+        folder, gathers = (
+            output_dir or self.args.output_dir,
+            self.is_deepspeed_enabled and unreachable and not _internal_call,
+        )
+        if self.args.should_save:  # First, so that a push to the Hub has it.
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            runs.save_run(self._run, Path(folder))
+        if not gathers:
             super().save_model(output_dir, _internal_call)
             return
         state = gathered_state_dict(self.model, keep=self.args.should_save)
         if self.args.should_save:
-            self._save(output_dir or self.args.output_dir, state_dict=state)
+            self._save(folder, state_dict=state)
         if self.args.push_to_hub:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

@@ -19,7 +19,7 @@ from ..engine.memory import scoring_budget
 from ..engine.packing import Plan
 from ..engine.reading import RowLoader, read_plans
 from ..notices import notify
-from ..reference.precompute import without_rounded_scores
+from ..reference.precompute import why_not_the_reference, without_reference_columns
 from ..scoring import note_unscored
 
 
@@ -41,9 +41,13 @@ class DataHooks(trl.DPOTrainer):
         return dataset
 
     def _prepared(self, dataset: Any, name: str) -> Any:
-        dataset = dataset if name == "train" else without_rounded_scores(dataset)
         row = first_row(dataset, name)
-        if {"ref_chosen_logps", "ref_rejected_logps"} <= row.keys():
+        given = {"ref_chosen_logps", "ref_rejected_logps"} <= row.keys()
+        if given and (reason := why_not_the_reference(row, self._has_ref_model)):
+            dataset = without_reference_columns(dataset, row)
+            if name == "train":
+                notify(f"the train dataset's `ref_*_logps` columns are not its reference scores, since {reason}.")
+        elif given:
             if self.args.sync_ref_model:
                 raise ValueError("`sync_ref_model` would make the `ref_*_logps` columns stale. Remove them.")
             if name == "train":
@@ -51,8 +55,9 @@ class DataHooks(trl.DPOTrainer):
             notify(f"the {name} dataset's own `ref_*_logps` columns are used as its reference scores.")
         if not self._is_vision_dataset:
             return self._prepare_dataset(dataset, self.processing_class, self.args, name)
-        numbered = ROW in row or not isinstance(dataset, Dataset)
-        return dataset if numbered else dataset.add_column(ROW, np.arange(len(dataset)))
+        # Numbers from an earlier preparation are wrong once rows have been filtered.
+        dataset = dataset.remove_columns(ROW) if ROW in row else dataset
+        return dataset.add_column(ROW, np.arange(len(dataset))) if isinstance(dataset, Dataset) else dataset
 
     def _map_datasets(self, function: Any) -> None:
         if self.train_dataset is not None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,14 @@ from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
 from torch import Tensor
 from transformers import TrainerCallback
-from transformers.trainer_utils import get_last_checkpoint
 
 from .. import losses
 from ..compat.patch import attributes
-from ..config import AS_NEEDED, DPOConfig, avoid_emulated_bf16, note_idle_options, option, validate
+from ..config import DPOConfig, avoid_emulated_bf16, note_idle_options, validate
 from ..data.collate import pack_of
 from ..data.prepare import first_row
 from ..engine.allocator import reusing_memory
-from ..engine.casts import computing_with, layers_on_the_grid, rounded_weights
+from ..engine.casts import computing_with, rounded_weights
 from ..engine.memory import is_out_of_memory
 from ..engine.packing import Plan
 from ..engine.pairs import PairLogps
@@ -30,24 +28,26 @@ from ..engine.reading import as_micro_batch
 from ..legacy import overrides, refuse_old_hooks, refuse_old_options
 from ..metrics.advice import Advisor
 from ..metrics.records import Records, Scored, logged_metrics
-from ..models.dropout import dropout_rates, zeroed
+from ..models.dropout import zeroed
 from ..models.families import language_model, refuse_encoder_decoder
+from ..models.load import is_adapter, prepare_model
 from ..models.restore import left_as_found, remove_fused_head
 from ..parallel.ranks import Ranks, check_launch
 from ..reference.models import SeparateModel
-from ..reference.scores import Reference, reference_logps
-from ..reference.store import store_folder
+from ..reference.scores import reference_logps
 from ..tree.attention import attending_with
 from . import assembly
 from .checkpoints import CheckpointHooks
 from .data import DataHooks, named
 from .evaluation import EvaluationHooks
-from .planner import Planner, explaining_lack_of_memory, sharding_of
-from .reference import ReferenceHooks, SyncReference
+from .planner import Planner, explaining_lack_of_memory
+from .reference import ReferenceHooks
+from .resuming import checkpoint_to_resume
+from .setup import SetUpHooks
 from .step import Step, mark_padding_rows, not_finite
 
 
-class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
+class DPOTrainer(SetUpHooks, DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
     """`trl.DPOTrainer` on a prefix tree, with the same constructor. `train_dataset` is needed only to train.
 
     Override `dpo_loss` for a loss of your own, and `concatenated_forward` for log-probabilities of your own.
@@ -74,7 +74,7 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
             raise TypeError(f"DPOTrainer has no argument {sorted(unknown)}. Settings go in `args=DPOConfig(...)`.")
         refuse_old_hooks(self, DPOTrainer)
         if args is None:
-            args = DPOConfig(f"{Path(model if isinstance(model, str) else model.name_or_path).name}-DPO")
+            args = DPOConfig(f"{Path(model if isinstance(model, str | Path) else model.name_or_path).name}-DPO")
         validate(args, own_loss=self._overrides("dpo_loss", "compute_loss"))
         if args.deepspeed_plugin is None:  # A plain `trl.DPOConfig` has not seen to it. DeepSpeed's config is final.
             avoid_emulated_bf16(args)
@@ -83,12 +83,22 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         samples = [first_row(dataset, name) for name, dataset in given + named(eval_dataset)]
         # TRL looks at one row, to tell text from images.
         sample = train_dataset if given else Dataset.from_list([dict.fromkeys(samples[0] if samples else ["prompt"])])
+        init_options = args.model_init_kwargs
+        model = str(model) if isinstance(model, Path) else model
+        if isinstance(model, str) and is_adapter(model):
+            if peft_config is not None:
+                raise ValueError(
+                    f"{model} is an adapter, which trains on as it is. Leave out `peft_config` (--use_peft)."
+                )
+            model, processing_class = assembly.load_adapter(model, args, quantization_config, processing_class)
+            init_options = quantization_config = None
         use_cache = getattr(getattr(model, "config", None), "use_cache", None)
 
         # TRL sets up the model, tokenizer and collator. The data and the reference are hidden from it: any non-None
         # `ref_model` keeps it from loading one, and our `ref_model` property stays None until ours exists.
         with (
             attributes(args, precompute_ref_log_probs=False, sync_ref_model=False, padding_free=False),
+            attributes(args, model_init_kwargs=init_options),
             attributes(self, _prepare_dataset=lambda dataset, *_: dataset),
         ):
             padding = args.pad_to_multiple_of
@@ -97,6 +107,8 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
                 compute_metrics, callbacks, optimizers, quantization_config, peft_config,
             )  # fmt: skip
         remove_fused_head(self.model)
+        prepare_model(self.model)
+        assembly.keep_prefixes(self.model, args)
         if use_cache:
             self.model.config.use_cache = use_cache
         check_launch(self.accelerator, args)
@@ -246,11 +258,10 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._reference.refresh()
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
-        if isinstance(resume_from_checkpoint, str | Path):
-            resume_from_checkpoint = str(resume_from_checkpoint)
-            self._resume(Path(resume_from_checkpoint))
+        checkpoint = checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir, self._ranks)
+        if checkpoint is not None:
+            self._resume(checkpoint)
+        resume_from_checkpoint = checkpoint and str(checkpoint)
         try:
             with left_as_found(self.model), reusing_memory(self.args.device), explaining_lack_of_memory(self.args):
                 output = super().train(resume_from_checkpoint, *args, **kwargs)
@@ -265,6 +276,9 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
         return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step >= self.state.max_steps:  # Resumed from a finished run's last checkpoint.
+            self.control.should_training_stop = True
+            return
         self._settle_reference()
         if self._planner is not None:
             self._planner.look_again()
@@ -288,68 +302,8 @@ class DPOTrainer(DataHooks, ReferenceHooks, CheckpointHooks, EvaluationHooks):
             metrics["aux_loss"] = losses.router_balance(scored.policy).item()
         return metrics | {"num_tokens": self._total_train_tokens}
 
-    # Set-up
-
     def _overrides(self, *names: str) -> bool:
         return any(overrides(self, DPOTrainer, name) for name in names)
-
-    def _set_up_models(self, ref_model: Any, base_only: bool, pad_to_multiple_of: int | None) -> None:
-        args, accelerator = self.args, self.accelerator
-        source = assembly.reference_source(self.model, ref_model, args, self._tokenizer, base_only)
-        models = [self.model, source.module]
-        self._limits = assembly.limits_of(models, args.max_length, args.truncation_mode == "keep_end")
-        self._dropout = dropout_rates(self.model) if args.disable_dropout else []
-        reason = assembly.why_padded_in_training(self.model, args, self._is_vision_dataset)
-        tree, pad_token_id = assembly.use_tree(models, args.max_length, reason), self._tokenizer.pad_token_id
-        mixed = accelerator.mixed_precision, not accelerator.native_amp
-        self._scorer = replace(
-            assembly.build_scorer(models, accelerator.device, tree, pad_token_id, *mixed),
-            ld_alpha=self.ld_alpha,
-            pad_to_multiple_of=pad_to_multiple_of,
-            router_load=self.aux_loss_enabled,
-            sharded=self.is_deepspeed_enabled or self.is_fsdp_enabled,
-        )
-        # These hooks are written for TRL's micro-batches and their tensors, so they get those.
-        self._batch_hooks = self._overrides("concatenated_forward", "compute_loss", "prediction_step")
-        # A subclass may run an adapter's reference in the middle of a pass, on the same layers.
-        own_casts = not (self._scorer.sharded or (self._batch_hooks and source.module is self.model))
-        autocast = self._scorer.autocast
-        self._layers_on_the_grid = layers_on_the_grid(self.model, autocast) if autocast and own_casts else []
-        fixed_shape = assembly.why_shape_matters(models, args.max_length) is not None
-        # Some optimizers update in every backward pass, and a search for the batch size needs it to bound memory.
-        self._updates_in_backward = args.optim.endswith(("layerwise", "lomo"))
-        per_batch = args.auto_find_batch_size or self._updates_in_backward or args.neftune_noise_alpha
-        # Other ranks would wait for this one, and an update cannot be taken back.
-        self._can_redo_step = self._ranks.size == 1 and not (self._scorer.sharded or self._updates_in_backward)
-        self._whole_batches = bool(self._batch_hooks or fixed_shape or per_batch)
-        own_forward = self._overrides("concatenated_forward")
-        reusable = not (args.sync_ref_model or fixed_shape or own_forward)
-        folder = store_folder(option(args, "ref_store"))
-        precision = accelerator.mixed_precision if not accelerator.native_amp else "no"
-        accelerator.native_amp = self._scorer.autocast is not None  # Callbacks that call the model get the same.
-        self._reference = Reference(source, self._scorer, self._ranks, folder, reusable, precision)
-        if own_forward:
-            self._reference.forward = lambda model, pack: self._forward(model, pack.as_batch())
-        self._implicit_reference = self._at_start = ref_model is None and not base_only
-        if isinstance(source, SeparateModel):
-            assembly.place_reference(source, accelerator, args)
-            self._reference.mark()
-        if args.sync_ref_model:
-            self.add_callback(SyncReference(source))
-            self._reference.moving_layers = self._layers_on_the_grid, args.seed
-
-    def _new_planner(self) -> Planner:
-        return Planner(
-            self.model,
-            # A subclass may call the model on TRL's padded tensors, which take more memory than the tree.
-            replace(self._scorer, tree=self._scorer.tree and not self._batch_hooks),
-            self._ranks,
-            sharding_of(self.accelerator, self.model, self.deepspeed),
-            self._as_in_training,
-            recompute_all=self.args.activation_checkpointing != AS_NEEDED,
-            max_tokens=option(self.args, "max_pack_tokens"),
-            note=self._update_note,
-        )
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from ..compat.patch import attributes
 from ..data.collate import pack_of
-from ..data.groups import Pack
+from ..data.groups import Group, Pack
 from ..engine.pairs import PairLogps
 from ..engine.rounding import Dice
 from ..engine.scorer import evaluating
@@ -28,9 +28,13 @@ class ReferenceHooks(trl.DPOTrainer):
 
     @property
     def ref_model(self) -> Any:
-        """The second model, or None while there is none in memory."""
+        """The second model, which comes back into memory if it has left; or None if the reference is an adapter's."""
         source = self._reference.source if "_reference" in vars(self) else None
-        return source.wrapped if isinstance(source, SeparateModel) and not source.parked else None
+        if not isinstance(source, SeparateModel):
+            return None
+        if source.parked:
+            source.bring_back()
+        return source.wrapped
 
     @ref_model.setter
     def ref_model(self, model: Any) -> None:
@@ -63,8 +67,12 @@ class ReferenceHooks(trl.DPOTrainer):
 
     def _has_scores(self, dataset: Dataset, name: str) -> bool:
         with self._precision_for(name):
-            groups = (group for batch in self._row_loader(dataset) for group in batch["pack"].groups)
-            return all(self._ranks.gather(self._reference.knows(groups)))
+            self._reference.prove_store(self._groups(dataset), self.model)
+            return all(self._ranks.gather(self._reference.knows(self._groups(dataset))))
+
+    def _groups(self, dataset: Dataset) -> Iterator[Group]:
+        for batch in self._row_loader(dataset):
+            yield from batch["pack"].groups
 
     def _settle_reference(self) -> None:
         """Score up front if asked to, and free the second model once no row is left for it to score."""

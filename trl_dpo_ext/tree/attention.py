@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -198,11 +199,13 @@ def hold_through_backward(hidden: Tensor, config: Any) -> None:
     """Checkpointed layers run again in the backward pass, long after the forward pass has switched back."""
     own = config._attn_implementation_internal
 
-    def switch_back() -> None:
-        config._attn_implementation_internal = own
-
     def switch(_: Tensor) -> None:
+        def switch_back() -> None:
+            undo()
+
         config._attn_implementation_internal = NAME
+        # A backward pass that fails drops its callbacks without calling them, and that undoes the switch too.
+        undo = weakref.finalize(switch_back, setattr, config, "_attn_implementation_internal", own)
         torch.autograd.Variable._execution_engine.queue_callback(switch_back)
 
     if hidden.requires_grad:

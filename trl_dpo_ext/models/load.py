@@ -1,0 +1,90 @@
+"""The one way to load a model or an adapter by name, and to see that it can be scored."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from safetensors import safe_open
+from transformers import AutoTokenizer
+from transformers.utils import cached_file, find_adapter_config_file, has_file
+from trl.trainer.utils import create_model_from_path
+
+from ..compat.quantized import keep_gradients_flowing
+from .families import language_model, refuse_encoder_decoder, vocabulary_size
+
+
+def is_adapter(name: str | Path) -> bool:
+    if not Path(name).exists() and (isinstance(name, Path) or name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(f"The model folder {name} does not exist. Check the path.")
+    try:
+        return find_adapter_config_file(str(name)) is not None
+    except OSError as error:
+        raise OSError(f"{name} is no folder here, and the Hub did not give it: {error}") from None
+
+
+def base_of(adapter: str | Path) -> str:
+    from peft import PeftConfig
+
+    return PeftConfig.from_pretrained(str(adapter)).base_model_name_or_path
+
+
+def _saved_vocabulary(adapter: str, base: Any) -> int | None:
+    """PEFT saves the embeddings with an adapter if tokens were added."""
+    file = cached_file(adapter, "adapter_model.safetensors", _raise_exceptions_for_missing_entries=False)
+    if file is None:
+        return None
+    table = next(name for name, module in base.named_modules() if module is base.get_input_embeddings())
+    with safe_open(file, "pt") as weights:
+        endings = tuple(f"{table}{inner}.weight" for inner in ("", ".base_layer", ".token_adapter.base_layer"))
+        names = [name for name in list(weights.keys()) if name.endswith(endings)]
+        return weights.get_slice(names[0]).get_shape()[0] if names else None
+
+
+def load_model(name: str | Path, *, trainable: bool = False, base: str | None = None, **options: Any) -> Any:
+    """A Hub id or a folder. An adapter comes on its own base, or on `base`. `options` go to `from_pretrained`."""
+    if not is_adapter(name):
+        return create_model_from_path(str(name), **options)
+    from peft import PeftModel
+
+    base = base or base_of(name)
+    if not base:
+        raise ValueError(f"The adapter in {name} does not name its base model. Load both, and pass the `PeftModel`.")
+    model = create_model_from_path(base, **options)
+    if (size := _saved_vocabulary(str(name), model)) not in (None, vocabulary_size(model)):
+        model.resize_token_embeddings(size, mean_resizing=False)
+    return PeftModel.from_pretrained(model, str(name), is_trainable=trainable)
+
+
+def tokenizer_home(name: Any, model: Any) -> str:
+    """An adapter's folder may have a tokenizer of its own, with added tokens or another chat template."""
+    if isinstance(name, str | Path) and has_file(str(name), "tokenizer_config.json"):
+        return str(name)
+    if not model.config.name_or_path:
+        raise ValueError("The model was built from a config, so its tokenizer is unknown. Pass `processing_class`.")
+    return model.config.name_or_path
+
+
+def load_tokenizer(name: Any, model: Any) -> Any:
+    return AutoTokenizer.from_pretrained(tokenizer_home(name, model))
+
+
+def is_prefix_tuned(model: Any) -> bool:
+    return is_peft_model(model) and model.active_peft_config.peft_type == "PREFIX_TUNING"
+
+
+def prepare_model(model: Any) -> None:
+    """Refuses a model whose scores would be wrong."""
+    base = language_model(model)
+    refuse_encoder_decoder(base.config)
+    keep_gradients_flowing(model)
+    head = base.get_output_embeddings()
+    # The head's weight is read directly. A whole trained copy of the head has one, and other adapters do not.
+    if type(head).__module__.startswith("peft.") and type(head).__name__ != "ModulesToSaveWrapper":
+        raise ValueError(
+            f"An adapter on the output layer ({type(head).__name__}) is not supported, since scores come from that "
+            "layer's own weight. Take `lm_head` out of `target_modules`; with tied embeddings, leave out "
+            "`trainable_token_indices` too. To train these layers, name them in `modules_to_save`."
+        )
+    if not isinstance(getattr(head, "weight", None), torch.Tensor):
+        raise ValueError(f"{type(base).__name__} has no output layer for tokens. Use a causal language model.")

@@ -1,0 +1,164 @@
+"""What a saved run remembers of itself, so that it is scored later as its trainer would score it."""
+
+import json
+import weakref
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import is_peft_model
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers.utils import cached_file
+
+from ..models.families import language_model
+from ..models.load import is_adapter, load_model
+from ..notices import notify
+from .models import EarlierAdapter, SeparateModel, identity
+
+RECORD, START = "dpo_run.json", "reference/start.weights"
+FORMAT = 1
+SCORE_SETTINGS = ("beta", "max_length", "truncation_mode", "ld_alpha")
+LOSS_SETTINGS = ("loss_type", "loss_weights", "label_smoothing", "f_divergence_type", "use_weighting")
+ASK = "Give the model that training started from as `ref_model` (--ref_model)."
+
+
+@dataclass
+class Origin:
+    """How a model was loaded."""
+
+    name: str
+    dtype: str
+    quantization: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, model: Any, name: str | None = None) -> "Origin":
+        base = language_model(model)
+        name, quantization = name or base.config.name_or_path, getattr(base.config, "quantization_config", None)
+        by_us = getattr(quantization, "quant_method", None) == "bitsandbytes"  # Other methods are in the checkpoint.
+        place = str(Path(name).resolve()) if name and Path(name).exists() else name
+        return cls(
+            place, str(base.dtype).removeprefix("torch."), quantization.to_dict() if quantization and by_us else None
+        )
+
+    def options(self, device: torch.device | None) -> dict[str, Any]:
+        options: dict[str, Any] = {"dtype": self.dtype, "device_map": None}
+        if self.quantization:
+            from transformers import BitsAndBytesConfig
+
+            options |= {"quantization_config": BitsAndBytesConfig.from_dict(self.quantization), "device_map": device}
+        return options
+
+
+@dataclass
+class Run:
+    """`kind` says what the reference is: a "model" of its own, the policy under its first "adapter", or "synced"."""
+
+    settings: dict[str, Any]
+    kind: str
+    weights: str  # A hash of the reference's weights; for an adapter, of those that it shares with the policy.
+    policy: Origin
+    reference: Origin
+    start: dict[str, Tensor] = field(default_factory=dict, repr=False)  # Empty if the adapter is simply turned off.
+
+
+# A model that a trainer in this process was given. It is kept beside the model, which has to stay as it was.
+_runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
+
+
+def remember(policy: Any, source: SeparateModel | EarlierAdapter, args: Any, origins: tuple[Origin, Origin]) -> Run:
+    settings = {name: getattr(args, name) for name in (*SCORE_SETTINGS, *LOSS_SETTINGS)}
+    if isinstance(source, EarlierAdapter):
+        start = {_portable(name, policy): value for name, value in source.start.items()}
+        run = Run(settings, "adapter", source.shared_identity(), *origins, start)
+    else:
+        run = Run(settings, "synced" if args.sync_ref_model else "model", identity(source.weights), *origins)
+    _runs[policy] = run
+    return run
+
+
+def _portable(name: str, policy: Any) -> str:
+    """An adapter that is loaded again is called "default", whatever it was called before."""
+    return ".".join("default" if part == policy.active_adapter else part for part in name.split("."))
+
+
+def save_run(run: Run, folder: Path) -> None:
+    if run.start:
+        (folder / START).parent.mkdir(exist_ok=True)
+        save_file({name: value.to("cpu", copy=True).contiguous() for name, value in run.start.items()}, folder / START)
+    record = {"format": FORMAT, "settings": run.settings, "kind": run.kind, "weights": run.weights}
+    record |= {"policy": asdict(run.policy), "reference": asdict(run.reference), "has_start": bool(run.start)}
+    (folder / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
+
+
+def read_run(name: str | Path, with_start: bool = True) -> Run | None:
+    """None for a model that another trainer saved, or an earlier release."""
+    file = _file(name, RECORD)
+    if file is None:
+        return None
+    try:
+        record = json.loads(file.read_text(encoding="utf-8"))
+        policy, reference = (Origin(**record[key]) for key in ("policy", "reference"))
+        run = Run(record["settings"], record["kind"], record["weights"], policy, reference)
+        has_start = record["has_start"]
+    except (json.JSONDecodeError, KeyError, TypeError):
+        raise ValueError(f"{file} is damaged. Delete it, and give `ref_model`, `beta` and `max_length`.") from None
+    if has_start and with_start:
+        if (start := _file(name, START)) is None:
+            run.kind = "lost"
+        else:
+            run.start = load_file(start)
+    return run
+
+
+def _file(name: str | Path, file: str) -> Path | None:
+    lenient = dict.fromkeys(("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors"), False)
+    found = cached_file(str(name), file, **lenient)
+    return Path(found) if found else None
+
+
+def run_of(model: Any) -> Run | None:
+    """Of a name, a folder or an instance."""
+    if isinstance(model, str | Path):
+        is_adapter(model)  # Says so if it is not there.
+        return read_run(model)
+    if model in _runs:
+        return _runs[model]
+    name = "" if is_peft_model(model) else model.config.name_or_path
+    return read_run(name) if name and Path(name).is_dir() else None
+
+
+def find_reference(run: Run, policy: Any) -> SeparateModel | EarlierAdapter:
+    """The reference that the run was trained against, or an error that asks for it."""
+    if run.kind == "synced":
+        raise ValueError(f"The run's reference moved with `sync_ref_model`, and is not saved with the model. {ASK}")
+    if run.kind == "lost":
+        raise ValueError(f"The run started from an adapter, whose weights in {START} are missing. {ASK}")
+    if run.kind == "adapter" and is_peft_model(policy):
+        names = {_portable(name, policy): name for name, _ in policy.named_parameters()}
+        fits = all(
+            name in names and policy.get_parameter(names[name]).shape == v.shape for name, v in run.start.items()
+        )
+        if fits:
+            adapter = EarlierAdapter(policy, start={names[name]: value for name, value in run.start.items()})
+            if adapter.shared_identity() == run.weights:
+                return adapter
+        raise ValueError(f"{run.policy.name or 'The base model'} is not as it was when the adapter was trained. {ASK}")
+    name = run.reference.name
+    if not name:
+        raise ValueError(f"The run's reference was built in memory, and cannot be loaded again. {ASK}")
+    try:
+        source = SeparateModel(load_model(name, **run.reference.options(policy.device)).to(policy.device), owned=False)
+    except OSError:
+        raise ValueError(f"The run's reference, {name}, cannot be found. {ASK}") from None
+    if identity(source.weights) != run.weights:
+        raise ValueError(f"The weights in {name} are not those that the run had as its reference. {ASK}")
+    return source
+
+
+def note_changed_settings(folder: Path, args: Any) -> None:
+    earlier = read_run(folder, with_start=False) if folder.is_dir() else None
+    for name, value in earlier.settings.items() if earlier else ():
+        if json.dumps(getattr(args, name, value)) != json.dumps(value):
+            notify(f"the run goes on with `{name}` {getattr(args, name)!r}, where {folder} had {value!r}.")
