@@ -129,6 +129,15 @@ def test_a_run_is_not_overwritten_and_scores_itself():
     row = json.loads(Path("own.jsonl").read_text().splitlines()[0])
     assert row["chosen_reward"] == pytest.approx(0.5 * (row["chosen_logps"] - row["ref_chosen_logps"])) != 0
     assert "Sampled answers" in Path("own.html").read_text()
+    Path("run/model.safetensors.bak").touch()
+    kept = sorted(Path("run").iterdir())
+    for mistake in ("--resume_from_checkpoint nosuch/checkpoint-2", "--model_name_or_path run/checkpoint-2"):
+        with pytest.raises(SystemExit):
+            main(f"{train} run --overwrite_output_dir {mistake}".split())
+    assert sorted(Path("run").iterdir()) == kept
     main(f"{train} run --max_steps 1 --use_peft --overwrite_output_dir".split())
+    assert Path("run/model.safetensors.bak").exists() and not Path("run/samples.jsonl").exists()
+    main(f"{train} start --max_steps 1 --model_name_or_path run --overwrite_output_dir".split())
+    assert Path("start/model.safetensors").exists()
     assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-1"]
     assert not Path("run/model.safetensors").exists()

@@ -25,7 +25,7 @@ from .engine.pairs import PairLogps
 from .engine.reading import RowLoader, read_plans
 from .engine.scorer import evaluating
 from .metrics.records import Records, Scored
-from .models.load import load_model, load_tokenizer, prepare_model
+from .models.load import is_adapter, load_on, load_tokenizer, prepare_model
 from .notices import notify
 from .parallel.ranks import Ranks
 from .reference import runs
@@ -88,7 +88,7 @@ def _load(model: Any, device: torch.device | None, origin: runs.Origin | None = 
             options["dtype"] = "float32"  # It computes in fp32 anyway, and a CPU has the memory.
         # A relative path to the base holds only from the folder that training ran in.
         base = origin.name if origin and Path(origin.name).is_dir() else None
-        model = load_model(model, base=base, **options).to(device)
+        model = load_on(device, model, base=base, **options)
     prepare_model(model)
     return model
 
@@ -113,7 +113,14 @@ def _base_of(policy: Any) -> SeparateModel | EarlierAdapter:
 
 def _reference_source(policy: Any, ref_model: Any, run: runs.Run | None) -> SeparateModel | EarlierAdapter:
     if ref_model is not None:
-        return SeparateModel(_load(ref_model, policy.device), owned=False)
+        # The run's own reference is loaded as it was then, which may be quantized.
+        own = (
+            run
+            and isinstance(ref_model, str | Path)
+            and run.reference.name in (str(ref_model), str(Path(ref_model).resolve()))
+        )
+        origin = run.reference if run and own and not is_adapter(ref_model) else None
+        return SeparateModel(_load(ref_model, policy.device, origin), owned=False)
     return runs.find_reference(run, policy) if run else _base_of(policy)
 
 
@@ -147,7 +154,7 @@ def score_pairs(
         raise ValueError(f"`beta` is {beta}, but must be above 0. Use the value of training.")
     dataset = load_preferences(dataset) if isinstance(dataset, str | Path) else as_table(dataset)
     policy = _load(model, torch.accelerator.current_accelerator(check_available=True), run.policy if run else None)
-    processor = processing_class or load_tokenizer(model, policy)
+    processor = processing_class or (run and run.processor) or load_tokenizer(model, policy)
     source = _reference_source(policy, ref_model, run)
     models = [policy, source.module]
     check_vocabulary(policy, models[-1], tokenizer_of(processor))

@@ -16,7 +16,9 @@ from datasets import Dataset
 from trl_dpo_ext import DPOTrainer, load_preferences, score_pairs, write_report
 from trl_dpo_ext.data.groups import group_from_row
 from trl_dpo_ext.metrics.export import write_table
+from trl_dpo_ext.parallel.ranks import Ranks
 from trl_dpo_ext.reference.store import ScoreStore
+from trl_dpo_ext.trainers.resuming import checkpoint_to_resume
 
 LN2 = pytest.approx(math.log(2), abs=1e-6)
 HELD_OUT = tiny.pairs(3, 7)
@@ -131,8 +133,8 @@ def test_an_adapters_folder_trains_on_with_that_adapter_as_the_reference(added):
     trainer = trained("sft", trainer={"processing_class": None})
     assert first_loss(trainer) == LN2 and len(trainer.processing_class) == tiny.VOCABULARY + added
     expected = trainer.score(HELD_OUT)
-    for reference in (None, "sft"):
-        assert_same_scores(score_pairs("out", reference, HELD_OUT), expected)
+    for model, reference in (("out", None), ("out", "sft"), (trainer.model, None)):
+        assert_same_scores(score_pairs(model, reference, HELD_OUT), expected)
     shutil.rmtree("out/reference")
     with pytest.raises(ValueError, match="started from an adapter.*`ref_model`"):
         score_pairs("out", None, HELD_OUT)
@@ -285,6 +287,17 @@ def test_a_torn_checkpoint_is_passed_over_and_a_changed_beta_is_said(caplog):
     tiny.build(**SAVING, beta=0.3).train(True)
     assert "goes on with `beta` 0.3, where out/checkpoint-2 had 0.1" in caplog.text
     assert not list(Path("out").glob(".unfinished*"))
+
+
+def test_a_folder_that_held_another_run():
+    tiny.build("base", **SAVING, trainer={"peft_config": tiny.lora()}).train()
+    trained(trainer={"peft_config": tiny.lora()})
+    expected = trained(save_strategy="steps", save_steps=2).score(HELD_OUT)
+    for folder in ("out", "out/checkpoint-2"):
+        assert_same_scores(score_pairs(folder, None, HELD_OUT), expected)
+    assert checkpoint_to_resume(True, "out", Ranks()).name == "checkpoint-2"
+    with pytest.raises(ValueError, match="has no adapter, and this trainer has an adapter .LORA, rank 4"):
+        tiny.build("base", **SAVING, trainer={"peft_config": tiny.lora()}).train(True)
 
 
 def test_what_release_0_2_stored_opens():

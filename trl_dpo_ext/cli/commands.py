@@ -3,6 +3,7 @@
 import argparse
 import gc
 import itertools
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from datasets import Dataset
 from ..data.load import hold_out, load_preferences
 from ..data.rows import read_row
 from ..legacy import OLD_OPTIONS
+
+SAMPLED_TOKENS = 64
 
 
 @dataclass
@@ -138,6 +141,7 @@ def train(argv: list[str]) -> None:
         import yaml
 
         from ..config import DPOConfig
+        from ..metrics.table import SAMPLES_FILE
         from ..sampling import SampleAnswersCallback
         from ..trainers.dpo import DPOTrainer
         from . import output
@@ -158,7 +162,11 @@ def train(argv: list[str]) -> None:
     _relaunch(argv, in_config + typed, typed)
     if not model.model_name_or_path:
         raise ValueError("Give the model as --model_name_or_path: a Hub id or a folder.")
-    earlier = output.earlier_files(args, [model.model_name_or_path, run.ref_model], run.overwrite_output_dir)
+    if run.sample_prompts < 0:
+        raise ValueError(f"--sample_prompts is {run.sample_prompts}, but must be 0 or more.")
+    old_checkpoints, old_model = output.earlier_files(
+        args, [model.model_name_or_path, run.ref_model], run.overwrite_output_dir
+    )
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
     evaluates = args.eval_strategy != "no" or own.eval_dataset_name or own.eval_fraction is not None
@@ -181,12 +189,18 @@ def train(argv: list[str]) -> None:
         flags = [name for name, buffer in trainer.model.named_buffers() if "bool" in str(buffer.dtype)]
         trainer.model._ddp_params_and_buffers_to_ignore = flags
     if run.sample_prompts:
-        rows = itertools.islice(train_set if eval_set is None else eval_set, run.sample_prompts)
-        trainer.add_callback(SampleAnswersCallback(trainer, [read_row(row).prompt for row in rows]))
-    # Old checkpoints go first, or resuming this run could pick one. An old model stays until there is a new one.
-    output.remove([path for path in earlier if path.is_dir()], trainer)
+        # Those that leave room for an answer.
+        room = (args.max_length or math.inf) - SAMPLED_TOKENS
+        rows = trainer.train_dataset if eval_set is None else trainer.eval_dataset
+        prompts = (read_row(row).prompt for row in rows if len(row["prompt_ids"]) < room)
+        if not (chosen := list(itertools.islice(prompts, run.sample_prompts))):
+            raise ValueError(f"--sample_prompts needs {SAMPLED_TOKENS} tokens after a prompt. Raise --max_length.")
+        trainer.add_callback(SampleAnswersCallback(trainer, chosen, max_new_tokens=SAMPLED_TOKENS))
+    elif run.overwrite_output_dir:
+        old_checkpoints.append(Path(args.output_dir, SAMPLES_FILE))
+    trainer.add_callback(output.RemovesAfterFirstStep(old_checkpoints))
     trainer.train(args.resume_from_checkpoint)
-    output.remove([path for path in earlier if path.is_file()], trainer)
+    output.remove(old_model, args)
     trainer.save_model()
     trainer.save_state()
     if evaluates and args.eval_strategy == "no":

@@ -1,37 +1,65 @@
 """Keeps `train` from overwriting a model or a run unasked."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
+from transformers import TrainerCallback
+
+from ..metrics.table import SAMPLES_FILE
+from ..models.load import base_of, is_adapter
 from ..trainers.resuming import checkpoints_in
 
-MODEL_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json")
+# The names that transformers and PEFT give, and not a user's copies of them.
+_MODEL_FILE = re.compile(
+    r"((adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json)"
+)
 
 
-def earlier_files(args: Any, inputs: list[str | None], overwrite: bool) -> list[Path]:
-    """What this run is to replace in its output folder. `inputs` are the models that it reads."""
-    folder = Path(args.output_dir)
-    weights = [path for pattern in MODEL_FILES for path in folder.glob(pattern)]
-    read = {Path(name).resolve() for name in inputs if name}
-    resuming = str(args.resume_from_checkpoint).lower() not in ("none", "false")
-    source = Path(str(args.resume_from_checkpoint)).resolve()
-    continues = resuming and (source.name.lower() == "true" or folder.resolve() in (source, source.parent))
-    checkpoints = [] if continues else [path for path in checkpoints_in(folder).values() if path.resolve() not in read]
+def earlier_files(args: Any, inputs: list[str | None], overwrite: bool) -> tuple[list[Path], list[Path]]:
+    """The checkpoints and the model that this run is to replace in its output folder. It reads the models `inputs`."""
+    folder, names = Path(args.output_dir), [name for name in inputs if name]
+    read = {Path(name).resolve() for name in [*names, *(base_of(name) for name in names if is_adapter(name))] if name}
+    checkpoints, weights = (
+        list(checkpoints_in(folder).values()),
+        [p for p in folder.glob("*") if _MODEL_FILE.fullmatch(p.name)],
+    )
+    if any(path.resolve() in read for path in checkpoints):
+        raise FileExistsError(
+            f"The run starts from a checkpoint in {folder}, and would replace it. Choose another --output_dir."
+        )
     if not overwrite and folder.resolve() in read:
         raise FileExistsError(
             f"{folder} holds the model to start from. Choose another --output_dir, or add --overwrite_output_dir."
         )
-    if not (overwrite or continues) and (weights or checkpoints_in(folder)):
+    source = Path(str(args.resume_from_checkpoint))
+    continues = source.name.lower() == "true" or folder.resolve() in (source.resolve(), source.resolve().parent)
+    continues = continues and str(args.resume_from_checkpoint).lower() not in ("none", "false")
+    others = [folder / name for name in ("README.md", "config.json", SAMPLES_FILE) if (folder / name).exists()]
+    if not (overwrite or continues) and (found := [*weights, *checkpoints, *others]):
         raise FileExistsError(
-            f"{folder} holds a model or a run. Choose another --output_dir, go on with --resume_from_checkpoint true, "
-            "or add --overwrite_output_dir."
+            f"{folder} holds a model or a run, with {found[0].name}. Choose another --output_dir, go on with "
+            "--resume_from_checkpoint true, or add --overwrite_output_dir."
         )
     # Under a new adapter, the base's own weights have to stay.
-    return checkpoints + ([] if folder.resolve() in read else weights)
+    return [] if continues else checkpoints, [] if folder.resolve() in read else weights
 
 
-def remove(paths: list[Path], trainer: Any) -> None:
-    for path in paths if trainer.args.should_save else []:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    trainer.accelerator.wait_for_everyone()
+def remove(paths: list[Path], args: Any) -> None:
+    for path in paths if args.should_save else []:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+class RemovesAfterFirstStep(TrainerCallback):
+    """An earlier run's files go once the new one is seen to work, and before its first checkpoint."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        remove(self.paths, args)
+        self.paths = []

@@ -28,7 +28,7 @@ from .wide import Split, Wide, plain
 
 # How far one token's log-probability moves when only the order of floating-point sums changes, with room to spare.
 TOKEN_NOISE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
-SPLIT_NOISE = 5e-4
+SPLIT_NOISE = 2e-4
 
 
 @contextmanager

@@ -50,10 +50,21 @@ def load_model(name: str | Path, *, trainable: bool = False, base: str | None = 
     base = base or base_of(name)
     if not base:
         raise ValueError(f"The adapter in {name} does not name its base model. Load both, and pass the `PeftModel`.")
-    model = create_model_from_path(base, **options)
+    try:
+        model = create_model_from_path(base, **options)
+    except OSError as error:
+        raise OSError(
+            f"The base of the adapter in {name}, {base}, cannot be loaded. If it has moved, correct "
+            f"`base_model_name_or_path` in adapter_config.json. ({error})"
+        ) from None
     if (size := _saved_vocabulary(str(name), model)) not in (None, vocabulary_size(model)):
         model.resize_token_embeddings(size, mean_resizing=False)
     return PeftModel.from_pretrained(model, str(name), is_trainable=trainable)
+
+
+def load_on(device: torch.device | None, name: str | Path, **options: Any) -> Any:
+    model = load_model(name, **options)
+    return model if getattr(model, "is_loaded_in_8bit", False) else model.to(device)  # That one is placed as it loads.
 
 
 def tokenizer_home(name: Any, model: Any) -> str:

@@ -1,6 +1,7 @@
 """What a saved run remembers of itself, so that it is scored later as its trainer would score it."""
 
 import json
+import time
 import weakref
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from ..models.families import language_model
-from ..models.load import is_adapter, load_model
+from ..models.load import is_adapter, load_on
 from ..notices import notify
 from .models import EarlierAdapter, SeparateModel, identity
 
@@ -61,14 +62,22 @@ class Run:
     policy: Origin
     reference: Origin
     start: dict[str, Tensor] = field(default_factory=dict, repr=False)  # Empty if the adapter is simply turned off.
+    processor: Any = field(default=None, repr=False)  # In this process; a saved run has it in its folder.
+    saved_at: float = 0.0
 
 
 # A model that a trainer in this process was given. It is kept beside the model, which has to stay as it was.
 _runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
 
 
+def _adapter_shape(policy: Any) -> list[Any] | None:
+    config = policy.active_peft_config if is_peft_model(policy) else None
+    return config and [config.peft_type.value, getattr(config, "r", None), getattr(config, "lora_alpha", None)]
+
+
 def remember(policy: Any, source: SeparateModel | EarlierAdapter, args: Any, origins: tuple[Origin, Origin]) -> Run:
-    settings = {name: getattr(args, name) for name in (*SCORE_SETTINGS, *LOSS_SETTINGS)}
+    settings = {name: getattr(args, name) for name in (*SCORE_SETTINGS, *LOSS_SETTINGS, "learning_rate")}
+    settings["adapter"] = _adapter_shape(policy)
     if isinstance(source, EarlierAdapter):
         start = {_portable(name, policy): value for name, value in source.start.items()}
         run = Run(settings, "adapter", source.shared_identity(), *origins, start)
@@ -89,6 +98,7 @@ def save_run(run: Run, folder: Path) -> None:
         save_file({name: value.to("cpu", copy=True).contiguous() for name, value in run.start.items()}, folder / START)
     record = {"format": FORMAT, "settings": run.settings, "kind": run.kind, "weights": run.weights}
     record |= {"policy": asdict(run.policy), "reference": asdict(run.reference), "has_start": bool(run.start)}
+    record["saved_at"] = time.time()
     (folder / RECORD).write_text(json.dumps(record, indent=1), encoding="utf-8")
 
 
@@ -101,7 +111,7 @@ def read_run(name: str | Path, with_start: bool = True) -> Run | None:
         record = json.loads(file.read_text(encoding="utf-8"))
         policy, reference = (Origin(**record[key]) for key in ("policy", "reference"))
         run = Run(record["settings"], record["kind"], record["weights"], policy, reference)
-        has_start = record["has_start"]
+        has_start, run.saved_at = record["has_start"], record["saved_at"]
     except (json.JSONDecodeError, KeyError, TypeError):
         raise ValueError(f"{file} is damaged. Delete it, and give `ref_model`, `beta` and `max_length`.") from None
     if has_start and with_start:
@@ -149,7 +159,7 @@ def find_reference(run: Run, policy: Any) -> SeparateModel | EarlierAdapter:
     if not name:
         raise ValueError(f"The run's reference was built in memory, and cannot be loaded again. {ASK}")
     try:
-        source = SeparateModel(load_model(name, **run.reference.options(policy.device)).to(policy.device), owned=False)
+        source = SeparateModel(load_on(policy.device, name, **run.reference.options(policy.device)), owned=False)
     except OSError:
         raise ValueError(f"The run's reference, {name}, cannot be found. {ASK}") from None
     if identity(source.weights) != run.weights:
@@ -157,8 +167,22 @@ def find_reference(run: Run, policy: Any) -> SeparateModel | EarlierAdapter:
     return source
 
 
-def note_changed_settings(folder: Path, args: Any) -> None:
+def check_resumed_settings(folder: Path, run: Run) -> None:
     earlier = read_run(folder, with_start=False) if folder.is_dir() else None
-    for name, value in earlier.settings.items() if earlier else ():
-        if json.dumps(getattr(args, name, value)) != json.dumps(value):
-            notify(f"the run goes on with `{name}` {getattr(args, name)!r}, where {folder} had {value!r}.")
+    for name, then in earlier.settings.items() if earlier else ():
+        now = run.settings.get(name, then)
+        if json.loads(json.dumps(now)) == then:
+            continue
+        if name == "adapter":
+            raise ValueError(
+                f"{folder} has {_described(then)}, and this trainer has {_described(now)}. Resume with the same "
+                "adapter settings, or start a new run."
+            )
+        if name == "learning_rate":
+            notify(f"the run goes on with the learning rate of {folder}, {then}, and not with {now}.")
+        else:
+            notify(f"the run goes on with `{name}` {now!r}, where {folder} had {then!r}.")
+
+
+def _described(adapter: list[Any] | None) -> str:
+    return "an adapter ({}, rank {}, alpha {})".format(*adapter) if adapter else "no adapter"

@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers.trainer
 import trl
+from accelerate.utils import is_peft_model
 from transformers.trainer_utils import rotate_checkpoints
 
 from ..compat.patch import attributes
@@ -34,7 +35,7 @@ class CheckpointHooks(trl.DPOTrainer):
 
     def _resume(self, folder: Path) -> None:
         self._at_start = False
-        runs.note_changed_settings(folder, self.args)
+        runs.check_resumed_settings(folder, self._run)
         self._record = checkpoints.read_record(folder, self._ranks)
         checkpoints.check_zero_layout(folder, self._record, self._ranks, self.accelerator.state.deepspeed_plugin)
         if self._record is not None:
@@ -84,6 +85,9 @@ class CheckpointHooks(trl.DPOTrainer):
         if self.args.should_save:  # First, so that a push to the Hub has it.
             Path(folder).mkdir(parents=True, exist_ok=True)
             runs.save_run(self._run, Path(folder))
+            # Loaders would take an earlier run's adapter for the model.
+            if not is_peft_model(self.model) and (stale := Path(folder, "adapter_config.json")).exists():
+                stale.replace(stale.with_suffix(".json.replaced"))
         if not gathers:
             super().save_model(output_dir, _internal_call)
             return

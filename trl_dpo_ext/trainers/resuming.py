@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..notices import notify
 from ..parallel.ranks import Ranks
+from ..reference.runs import read_run
 
 STATE = "trainer_state.json"  # Trainer writes it last, but only on the first rank.
 
@@ -33,6 +34,14 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     return {int(match[1]): path for match, path in matches if match and path.is_dir()}
 
 
+def _saved_at(checkpoint: Path) -> float:
+    try:
+        run = read_run(checkpoint, with_start=False)
+    except ValueError:  # The job was killed while it wrote the record.
+        return 0.0
+    return run.saved_at if run else 0.0
+
+
 def _is_whole(checkpoint: Path, ranks: Ranks) -> bool:
     """Ranks need not share a disk, so none may see a mark, and one must see the state."""
     marks, states = zip(*ranks.gather((_mark(checkpoint).exists(), (checkpoint / STATE).exists())), strict=True)
@@ -44,7 +53,9 @@ def checkpoint_to_resume(request: bool | str | Path | None, output_dir: str, ran
     if request is None or str(request).lower() == "false":
         return None
     folder = Path(output_dir if str(request).lower() == "true" else str(request))
-    steps = sorted({step for own in ranks.gather(list(checkpoints_in(folder))) for step in own}, reverse=True)
+    # A folder may hold higher steps of an earlier or an abandoned run, so the time of saving comes first.
+    own = [(_saved_at(path), step) for step, path in checkpoints_in(folder).items()]
+    steps = list(dict.fromkeys(step for _, step in sorted(sum(ranks.gather(own), []), reverse=True)))
     for checkpoint in (folder / f"checkpoint-{step}" for step in steps):
         if _is_whole(checkpoint, ranks):
             return checkpoint

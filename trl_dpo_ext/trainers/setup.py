@@ -26,6 +26,7 @@ class SetUpHooks(trl.DPOTrainer):
         name = str(ref_model) if isinstance(ref_model, str | Path) else None
         origins = runs.Origin.of(self.model), runs.Origin.of(source.module, name)
         self._run, self._has_ref_model = runs.remember(self.model, source, args, origins), ref_model is not None
+        self._run.processor = self.processing_class
         self._limits = assembly.limits_of(models, args.max_length, args.truncation_mode == "keep_end")
         self._dropout = dropout_rates(self.model) if args.disable_dropout else []
         reason = assembly.why_padded_in_training(self.model, args, self._is_vision_dataset)
