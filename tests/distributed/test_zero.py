@@ -196,8 +196,19 @@ def test_fsdp2_gives_the_result_of_one_process(adapter):
         (jobs.in_bf16, [{"stage": 2, "bf16": True}]),
         (jobs.in_bf16, [{"stage": 3, "bf16": True}]),
         (jobs.fsdp2_in_bf16, [{}]),
+        (jobs.fsdp2_in_bf16, [{"bf16": True}]),
+        (jobs.fsdp2_in_bf16, [{"bf16": True, "model": "widened"}]),
     ],
-    ids=["DDP", "DDP without masters", "DDP with autocast", "ZeRO-2", "ZeRO-3", "FSDP2"],
+    ids=[
+        "DDP",
+        "DDP without masters",
+        "DDP with autocast",
+        "ZeRO-2",
+        "ZeRO-3",
+        "FSDP2",
+        "FSDP2 mixed",
+        "FSDP2 from fp32",
+    ],
 )
 def test_bf16_weights_learn_alike_on_all_ranks(job, arguments):
     tiny.model().bfloat16().save_pretrained("model")

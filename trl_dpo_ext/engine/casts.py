@@ -4,33 +4,66 @@ Most checkpoints are stored in bf16. Loaded in fp32, each weight then sits exact
 it back there until it has moved half a gap: for hundreds of steps the loss would be that of the untrained model.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from ..compat.patch import attributes
+from ..parallel.shards import local_part, reshard
 from .rounding import Dice, round_into
+
+WRAPPER = "_checkpoint_wrapped_module."  # What FSDP's activation checkpointing adds to a name.
 
 
 @torch.no_grad()
-def layers_on_the_grid(model: torch.nn.Module, dtype: torch.dtype) -> list[str]:
-    """The trainable linear layers whose weights are finer than `dtype`, but came from half precision.
+def _on_the_grid(weight: Any, dtype: torch.dtype) -> bool:
+    """Whether a trainable weight is finer than `dtype`, but came from half precision.
 
-    In any others, some weights lie close to the next value, so autocast's own rounding shows a move on average.
+    In any other, some values lie close to the next one, so rounding to the nearest shows a move on average.
     """
+    if not weight.requires_grad or weight.dtype in (dtype, torch.bfloat16) or weight.is_meta:
+        return False
+    rows = weight[:: max(len(weight) // 16, 1)].float()
+    return bool(rows.any()) and any(torch.equal(rows, rows.to(half).float()) for half in {dtype, torch.bfloat16})
 
-    def on_the_grid(weight: Any) -> bool:
-        if not weight.requires_grad or weight.dtype in (dtype, torch.bfloat16) or weight.is_meta:
-            return False
-        rows = weight[:: max(len(weight) // 16, 1)].float()
-        return bool(rows.any()) and any(torch.equal(rows, rows.to(half).float()) for half in {dtype, torch.bfloat16})
 
+def layers_on_the_grid(model: torch.nn.Module, dtype: torch.dtype) -> list[str]:
     linear = {name: layer for name, layer in model.named_modules() if type(layer) in (torch.nn.Linear, Conv1D)}
-    return [name for name, layer in linear.items() if on_the_grid(layer.weight)]
+    return [name for name, layer in linear.items() if _on_the_grid(layer.weight, dtype)]
+
+
+def shards_on_the_grid(model: torch.nn.Module, dtype: torch.dtype) -> set[str]:
+    """Before FSDP shards the model. It then makes half-precision weights fp32, so those count too."""
+    weights = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad and weight.ndim)
+    return {name for name, weight in weights if weight.dtype == dtype or _on_the_grid(weight, dtype)}
+
+
+@contextmanager
+def rounded_shards(model: torch.nn.Module, names: Set[str], dtype: torch.dtype | None, seed: int) -> Iterator[None]:
+    """FSDP rounds its fp32 shards to the nearest as it gathers them. For a while, they are rounded at random first."""
+    if not names:
+        yield
+        return
+    reshard(model)
+    named = model.named_parameters()
+    shards = [
+        local_part(w).detach() for name, w in named if name.replace(WRAPPER, "") in names and isinstance(w, DTensor)
+    ]
+    exact, dice = [shard.clone() for shard in shards], Dice(seed)
+    try:
+        for shard in shards:
+            half = torch.empty_like(shard, dtype=dtype)
+            round_into(half, shard.float(), dice)
+            shard.copy_(half)
+        yield
+    finally:
+        for shard, values in zip(shards, exact, strict=True):
+            shard.copy_(values)
 
 
 def rounded_weights(model: Any, names: Sequence[str], dtype: torch.dtype | None, seed: int) -> dict[Any, Tensor]:

@@ -117,3 +117,10 @@ def gathered_state_dict(model: torch.nn.Module, keep: bool) -> dict[str, Tensor]
             if keep:
                 copies[id(tensor)] = full.to("cpu", copy=True)
     return {name: copies[id(tensor)] for name, tensor in state.items()} if keep else {}
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """FSDP leaves some weights gathered after a forward pass, and would not see a change to their shards."""
+    for module in model.modules():
+        if isinstance(module, torch.distributed.fsdp.FSDPModule):
+            module.reshard()

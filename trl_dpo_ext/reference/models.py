@@ -12,7 +12,7 @@ from torch import Tensor
 from ..engine.rounding import GAP, Dice, round_into
 from ..models.families import language_model
 from ..notices import notify
-from ..parallel.shards import assign, copy_model, local_part, part_like, whole
+from ..parallel.shards import assign, copy_model, local_part, part_like, reshard, whole
 from .fingerprint import as_bytes, digest, settings, structure, tensor_digests
 
 
@@ -59,7 +59,7 @@ class SeparateModel:
     def active(self, policy: Any) -> Iterator[Any]:
         self.bring_back()
         yield self.wrapped
-        _reshard(self.module)
+        reshard(self.module)
 
     def park(self, folder: str) -> None:
         """Free the weights. They are kept on disk, since a later `evaluate` may bring pairs that have no score yet."""
@@ -92,7 +92,7 @@ class SeparateModel:
     def update(self, shard_for: Callable[[str, Tensor], Tensor], weight: float = 1.0, dice: Dice | None = None) -> None:
         """Move each weight towards a new value, shard by shard."""
         self._release_gathered()
-        _reshard(self.module)
+        reshard(self.module)
         for name, parameter in self.module.named_parameters():
             shard = local_part(parameter).data
             goal = shard_for(name, parameter).to(shard)
@@ -103,16 +103,9 @@ class SeparateModel:
 
     def follow(self, policy: Any, weight: float, dice: Dice) -> None:
         """TR-DPO's update (arXiv 2404.09656)."""
-        _reshard(policy)
+        reshard(policy)
         sources = dict(zip(self.shards(), policy.parameters(), strict=True))
         self.update(lambda name, parameter: part_like(sources[name], parameter), weight, dice)
-
-
-def _reshard(model: torch.nn.Module) -> None:
-    """FSDP leaves some weights gathered after a forward pass, and would not see a change to their shards."""
-    for module in model.modules():
-        if isinstance(module, torch.distributed.fsdp.FSDPModule):
-            module.reshard()
 
 
 def _adds_nothing(model: Any, trainable: dict[str, Tensor]) -> bool:
@@ -169,7 +162,7 @@ class EarlierAdapter:
         return values
 
     def _assign(self, values: dict[str, Tensor]) -> None:
-        _reshard(self.module)
+        reshard(self.module)
         for name, value in values.items():
             assign(self.module.get_parameter(name), value)
 
@@ -185,7 +178,7 @@ class EarlierAdapter:
                 for parameter, flag in flags:
                     parameter.requires_grad = flag
             return
-        _reshard(self.module)
+        reshard(self.module)
         current = self._values(self.start)
         try:
             self._assign(self.start)

@@ -165,7 +165,8 @@ class DPOTrainer(SetUpHooks, DataHooks, ReferenceHooks, CheckpointHooks, Evaluat
         records = len(self._records.parts)
         while True:
             try:
-                return self._backward_through(model, step, planner)
+                with self._with_rounded_shards():
+                    return self._backward_through(model, step, planner)
             except RuntimeError as error:
                 if not (is_out_of_memory(error) and self._can_redo_step):
                     raise

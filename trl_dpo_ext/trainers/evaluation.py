@@ -39,6 +39,7 @@ class EvaluationHooks(trl.DPOTrainer):
                         Trainer.evaluation_loop(self, [], "Evaluation")
                 self._reference.refresh()
             stack.enter_context(self._in_evaluation_precision())
+            stack.enter_context(self._with_rounded_shards())
             self.model.eval()
             if callable(getattr(self.optimizer, "eval", None)):
                 self.optimizer.eval()

@@ -37,7 +37,8 @@ def sharding_of(accelerator: Accelerator, model: Module, engine: Any) -> Shardin
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         each = [sum(sizes[weight] for weight in layer.parameters()) for layer in layers]
         # What lies outside the layers stays gathered, beside two layers; and all of that has whole gradients.
-        return Sharding(3, 1 / ranks, 2 * (total - sum(each) + 2 * max(each, default=0)))
+        # A shard has its gradient, and its exact values while it is rounded.
+        return Sharding(3, 2 / ranks, 2 * (total - sum(each) + 2 * max(each, default=0)))
     if engine is None:
         return Sharding()
     stage = engine.zero_optimization_stage()

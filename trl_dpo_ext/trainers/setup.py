@@ -7,7 +7,7 @@ from typing import Any
 import trl
 
 from ..config import AS_NEEDED, option
-from ..engine.casts import layers_on_the_grid
+from ..engine.casts import layers_on_the_grid, rounded_shards, shards_on_the_grid
 from ..models.dropout import dropout_rates
 from ..reference import runs
 from ..reference.models import SeparateModel
@@ -45,6 +45,9 @@ class SetUpHooks(trl.DPOTrainer):
         own_casts = not (self._scorer.sharded or (self._batch_hooks and source.module is self.model))
         autocast = self._scorer.autocast
         self._layers_on_the_grid = layers_on_the_grid(self.model, autocast) if autocast and own_casts else []
+        shards = shards_on_the_grid(self.model, autocast) if autocast and self.is_fsdp_enabled else set()
+        names = set().union(*self._ranks.gather(shards))  # FSDP may load real weights on the first rank only.
+        self._with_rounded_shards = lambda: rounded_shards(self.model, names, autocast, args.seed)
         fixed_shape = assembly.why_shape_matters(models, args.max_length) is not None
         # Some optimizers update in every backward pass, and a search for the batch size needs it to bound memory.
         self._updates_in_backward = args.optim.endswith(("layerwise", "lomo"))
