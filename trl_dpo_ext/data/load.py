@@ -114,7 +114,7 @@ def load_preferences(
     # Backed by a file, the dataset has its tokens cached beside it. The folder is private, so each user has their own.
     key = Hasher.hash((__version__, stamps, renaming, chat, sheet, str(Path.home())))
     folder = Path(config.HF_DATASETS_CACHE, "trl_dpo_ext", key)
-    if not (folder / "rows.arrow").exists():
+    if not all((folder / file).exists() for file in ("rows.arrow", "notes.json")):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_rows(_converted(rows, chat, str(path_or_hub_id), folder / "notes.json"), folder / "rows.arrow")
     for line in json.loads((folder / "notes.json").read_text()):
