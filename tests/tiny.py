@@ -5,6 +5,7 @@ import functools
 import random
 
 import numpy as np
+import pytest
 import torch
 import transformers
 import trl
@@ -174,6 +175,12 @@ def assert_same_run(ours, theirs, tolerance=1e-4):
     assert len(ours[1]) == len(theirs[1])
     for our_log, their_log in zip(ours[1], theirs[1], strict=True):
         assert abs(our_log["loss"] - their_log["loss"]) < 1e-5 * max(1, abs(their_log["loss"]))
+
+
+def assert_same_scores(table, expected):
+    assert max(map(abs, expected["margin"])) > 1e-4
+    for name in ("chosen_logps", "ref_chosen_logps", "ref_rejected_logps", "margin"):
+        assert table[name][:] == pytest.approx(expected[name][:], abs=2e-4 if "logps" in name else 2e-5), name
 
 
 def assert_matches_trl(policy, reference=None, data=None, **options):

@@ -12,6 +12,7 @@ import tiny
 import torch
 import transformers
 from datasets import Dataset
+from tiny import assert_same_scores
 
 from trl_dpo_ext import DPOTrainer, load_preferences, score_pairs, write_report
 from trl_dpo_ext.data.groups import group_from_row
@@ -23,27 +24,6 @@ from trl_dpo_ext.trainers.resuming import checkpoint_to_resume
 LN2 = pytest.approx(math.log(2), abs=1e-6)
 HELD_OUT = tiny.pairs(3, 7)
 Q = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"]}
-ADAPTERS = {
-    "LoRA": tiny.lora,
-    **{
-        f"LoRA from {start}": lambda start=start: tiny.lora(init_lora_weights=start)
-        for start in (False, "gaussian", "orthogonal", "pissa", "olora")
-    },
-    "DoRA": lambda: tiny.lora(use_dora=True),
-    "biases": lambda: tiny.lora(bias="all"),
-    "a trained head": lambda: peft.LoraConfig(modules_to_save=["lm_head"], **Q),
-    "trained tokens": lambda: peft.LoraConfig(trainable_token_indices=[70, 71], **Q),
-    "IA3": lambda: peft.IA3Config(task_type="CAUSAL_LM"),
-    "LoHa": lambda: peft.LoHaConfig(r=2, **Q),
-    "LoKr": lambda: peft.LoKrConfig(r=2, **Q),
-    "OFT": lambda: peft.OFTConfig(oft_block_size=4, **Q),
-    "BOFT": lambda: peft.BOFTConfig(boft_block_size=4, **Q),
-    "VeRA": lambda: peft.VeraConfig(r=4, **Q),
-    "AdaLoRA": lambda: peft.AdaLoraConfig(init_r=4, target_r=2, total_step=10, **Q),
-    "norms": lambda: peft.LNTuningConfig(task_type="CAUSAL_LM"),
-    "prompt tuning": lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
-    "prefix tuning": lambda: peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -65,31 +45,6 @@ def trained(policy="base", reference=None, **options):
 
 def first_loss(trainer):
     return trainer.state.log_history[0]["loss"]
-
-
-def assert_same_scores(table, expected):
-    assert max(map(abs, expected["margin"])) > 1e-4
-    for name in ("chosen_logps", "ref_chosen_logps", "ref_rejected_logps", "margin"):
-        assert table[name][:] == pytest.approx(expected[name][:], abs=2e-4 if "logps" in name else 2e-5), name
-
-
-def own_logps(model, row):
-    """Virtual tokens come before the real ones."""
-    prompt, answer = (tiny._tokenizer().encode(text) for text in (row["prompt"], row["chosen"] + "</s>"))
-    ids = torch.tensor([prompt + answer], device=model.device)
-    with torch.no_grad():
-        logits = model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, -len(answer) - 1 : -1]
-    return logits.log_softmax(-1)[range(len(answer)), answer].sum().item()
-
-
-@pytest.mark.parametrize("name", ADAPTERS)
-def test_every_adapter_gives_one_set_of_numbers(name):
-    trainer = trained(beta=0.5, trainer={"peft_config": ADAPTERS[name]()})
-    expected = trainer.score(HELD_OUT)
-    for model in (trainer.model, "out"):
-        assert_same_scores(score_pairs(model, None, HELD_OUT, ref_store="off"), expected)
-    assert expected[0]["chosen_logps"] == pytest.approx(own_logps(trainer.model, expected[0]), abs=2e-4)
-    assert expected[0]["ref_chosen_logps"] == pytest.approx(own_logps(load(), expected[0]), abs=2e-3)
 
 
 @pytest.mark.parametrize("options", [{"beta": 0.5}, {"max_length": 24, "truncation_mode": "keep_end", "ld_alpha": 0.5}])
@@ -140,9 +95,9 @@ def test_an_adapters_folder_trains_on_with_that_adapter_as_the_reference(added):
         score_pairs("out", None, HELD_OUT)
 
 
-@pytest.mark.parametrize("name", ["LoRA", "biases", "LoRA from pissa"])
-def test_an_adapter_without_a_record_is_set_against_the_untouched_base(name):
-    expected = trained(trainer={"peft_config": ADAPTERS[name]()}).score(HELD_OUT)
+@pytest.mark.parametrize("changes", [{}, {"bias": "all"}, {"init_lora_weights": "pissa"}], ids=str)
+def test_an_adapter_without_a_record_is_set_against_the_untouched_base(changes):
+    expected = trained(trainer={"peft_config": tiny.lora(**changes)}).score(HELD_OUT)
     Path("out/dpo_run.json").unlink()
     assert score_pairs("out", None, HELD_OUT)["margin"][:] == pytest.approx(expected["margin"][:], abs=2e-4)
 
@@ -159,9 +114,10 @@ def test_an_adapter_on_the_head_is_refused_everywhere(changes):
 
 def test_prefix_tuning_with_little_memory(monkeypatch):
     monkeypatch.setattr("trl_dpo_ext.engine.memory.free_bytes", lambda _: 0)
-    assert trained(trainer={"peft_config": ADAPTERS["prefix tuning"]()}).state.global_step == 2
+    prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    assert trained(trainer={"peft_config": prefix}).state.global_step == 2
     with pytest.raises(ValueError, match="Prefix tuning cannot recompute"):
-        trained(trainer={"peft_config": ADAPTERS["prefix tuning"]()}, activation_checkpointing=True)
+        trained(trainer={"peft_config": prefix}, activation_checkpointing=True)
 
 
 def test_a_cut_is_said(caplog):

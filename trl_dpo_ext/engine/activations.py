@@ -68,7 +68,9 @@ class _Meter:
 
     def count(self, tensor: Tensor) -> None:
         tensor = viewed(tensor)
-        if isinstance(tensor, torch.nn.Parameter) or tensor.untyped_storage() in self.counted:
+        if isinstance(tensor, torch.nn.Parameter) or tensor.layout != torch.strided:  # Some adapters are sparse.
+            return
+        if tensor.untyped_storage() in self.counted:
             return
         self.counted.add(tensor.untyped_storage())
         cost, size = self.saved[tensor.device].setdefault(self.layer, np.zeros(3)), tensor.untyped_storage().nbytes()

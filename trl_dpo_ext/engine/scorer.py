@@ -12,12 +12,13 @@ from accelerate.utils import align_module_device
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ..compat.attention import attending_with, hold_through_backward, text_configs, without_flash_attention
 from ..compat.patch import attributes
 from ..data.collate import model_inputs, pad_groups, padded_order
 from ..data.groups import Group, Pack
-from ..models.families import backbone, fp32_attention, is_listed, language_model
+from ..models.families import backbone, is_listed, language_model
 from ..notices import notify
-from ..tree.attention import NAME, Layout, attending_with, hold_through_backward
+from ..tree.attention import NAME, Layout
 from ..tree.build import Targets, build_tree, find_targets
 from ..tree.tensors import gather, on_device
 from .head import TokenScores, Transform, chunked_scores, triton_scores
@@ -177,8 +178,8 @@ class Scorer:
     def _precision(self, base: Any) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None))
-            for name, config in fp32_attention(base) if self.wide else []:
-                stack.enter_context(attending_with(name, config))
+            if self.wide:
+                stack.enter_context(without_flash_attention(base))
             if self.wide and (matmul := torch.backends.cuda.matmul).fp32_precision == "tf32":
                 matmul.fp32_precision = "ieee"
                 stack.callback(setattr, matmul, "fp32_precision", "tf32")
@@ -197,12 +198,12 @@ class Scorer:
         kwargs = {key: value for key, value in kwargs.items() if value is not None} | {"use_cache": False}
         # With gradients that is for the caller to do, as it must hold for layers that run again in the backward pass.
         with self._precision(base), nullcontext() if torch.is_grad_enabled() else self.without_adapter_casts(base):
-            with attending_with(NAME, config) if layout else nullcontext():
+            with attending_with(NAME, text_configs(base)) if layout else nullcontext():
                 output = backbone(base)(**kwargs, **({"tree_layout": layout} if layout else {}))
             hidden = output.last_hidden_state
             if layout:
                 _require_every_layer(layout, base)
-                hold_through_backward(hidden, config)
+                hold_through_backward(hidden, NAME, text_configs(base))
             # Prompt tuning puts virtual tokens before the real ones.
             hidden = hidden[:, -inputs.tensors["input_ids"].size(1) :].flatten(0, 1)
             head = base.get_output_embeddings()

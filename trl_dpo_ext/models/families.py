@@ -6,7 +6,9 @@ This is a list and not a numerical probe: a hybrid that leaks between branches c
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+
+from ..compat.attention import attention_of
+from .adapters import adapter_configs, is_tokenwise
 
 # Each has a test against one sequence at a time, at lengths past its window.
 TREE_FAMILIES = frozenset(
@@ -15,8 +17,6 @@ TREE_FAMILIES = frozenset(
         "mistral", "mixtral", "olmo2", "opt", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
     }
 )  # fmt: skip
-# These change each token's activations by itself. Prompt tuning and the like see the row as one sequence.
-TOKENWISE_ADAPTERS = frozenset({"LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "LN_TUNING"})
 
 
 def language_model(model: Any) -> Any:
@@ -64,12 +64,12 @@ def why_no_tree(model: Any) -> str | None:
         return f"{type(language_model(model)).__name__} is not among the families that the tree is proven for"
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
         return "the model's attention is not causal"
-    attention = config._attn_implementation or "eager"
+    attention = attention_of(config) or "eager"
     if attention not in ("eager", "sdpa", "flex_attention") and "flash" not in attention:
         return f"the model has its own attention function, {attention!r}"
-    for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.peft_type not in TOKENWISE_ADAPTERS or getattr(adapter, "alora_invocation_tokens", None):
-            return f"the {adapter.peft_type.value} adapter depends on the whole sequence"
+    for adapter in adapter_configs(model).values():
+        if not is_tokenwise(adapter):
+            return f"this {adapter.peft_type.value} adapter is not known to treat each token by itself"
     return None
 
 
@@ -78,16 +78,6 @@ def head_width(model: Any) -> int:
     config = language_model(model).config.get_text_config()
     stated = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     return stated or config.hidden_size // config.num_attention_heads
-
-
-def fp32_attention(model: Any) -> list[tuple[str, Any]]:
-    """For each of a model's configs that asks for FlashAttention, which has no fp32: its stand-in, and the config."""
-    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    return [
-        ("sdpa" if m._supports_sdpa and not getattr(m.config, "attn_logit_softcapping", None) else "eager", m.config)
-        for m in models
-        if "flash" in (m.config._attn_implementation or "")
-    ]
 
 
 def position_limit(model: Any) -> int | None:

@@ -4,14 +4,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import is_peft_model
 from safetensors import safe_open
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
-from transformers.utils import cached_file, find_adapter_config_file, has_file
+from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.utils import create_model_from_path
 
+from ..compat.hub import optional_file
+from ..compat.patch import attributes
 from ..compat.quantized import keep_gradients_flowing
+from .adapters import adapter_configs, refuse_unknown_method
 from .families import language_model, refuse_encoder_decoder, vocabulary_size
+from .residuals import MOVED, has_unrepeatable_start, move_again
 
 
 def is_adapter(name: str | Path) -> bool:
@@ -31,7 +35,7 @@ def base_of(adapter: str | Path) -> str:
 
 def _saved_vocabulary(adapter: str, base: Any) -> int | None:
     """PEFT saves the embeddings with an adapter if tokens were added."""
-    file = cached_file(adapter, "adapter_model.safetensors", _raise_exceptions_for_missing_entries=False)
+    file = optional_file(adapter, "adapter_model.safetensors")
     if file is None:
         return None
     table = next(name for name, module in base.named_modules() if module is base.get_input_embeddings())
@@ -45,7 +49,7 @@ def load_model(name: str | Path, *, trainable: bool = False, base: str | None = 
     """A Hub id or a folder. An adapter comes on its own base, or on `base`. `options` go to `from_pretrained`."""
     if not is_adapter(name):
         return create_model_from_path(str(name), **options)
-    from peft import PeftModel
+    from peft import PeftConfig, PeftModel
 
     base = base or base_of(name)
     if not base:
@@ -59,7 +63,14 @@ def load_model(name: str | Path, *, trainable: bool = False, base: str | None = 
         ) from None
     if (size := _saved_vocabulary(str(name), model)) not in (None, vocabulary_size(model)):
         model.resize_token_embeddings(size, mean_resizing=False)
-    return PeftModel.from_pretrained(model, str(name), is_trainable=trainable)
+    config = PeftConfig.from_pretrained(str(name))
+    moved = optional_file(name, MOVED) if has_unrepeatable_start(config) else None
+    if moved is None:
+        return PeftModel.from_pretrained(model, str(name), is_trainable=trainable)
+    with attributes(config, init_lora_weights=True):
+        model = PeftModel.from_pretrained(model, str(name), is_trainable=trainable, config=config)
+    move_again(model, load_file(moved))
+    return model
 
 
 def load_on(device: torch.device | None, name: str | Path, **options: Any) -> Any:
@@ -80,14 +91,12 @@ def load_tokenizer(name: Any, model: Any) -> Any:
     return AutoTokenizer.from_pretrained(tokenizer_home(name, model))
 
 
-def is_prefix_tuned(model: Any) -> bool:
-    return is_peft_model(model) and model.active_peft_config.peft_type == "PREFIX_TUNING"
-
-
 def prepare_model(model: Any) -> None:
     """Refuses a model whose scores would be wrong."""
     base = language_model(model)
     refuse_encoder_decoder(base.config)
+    for adapter in adapter_configs(model).values():
+        refuse_unknown_method(adapter)
     keep_gradients_flowing(model)
     head = base.get_output_embeddings()
     # The head's weight is read directly. A whole trained copy of the head has one, and other adapters do not.

@@ -11,10 +11,11 @@ import torch
 from accelerate.utils import is_peft_model
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers.utils import cached_file
 
+from ..compat.hub import optional_file
 from ..models.families import language_model
 from ..models.load import is_adapter, load_on
+from ..models.residuals import MOVED, moved_part
 from ..notices import notify
 from .models import EarlierAdapter, SeparateModel, identity
 
@@ -64,6 +65,7 @@ class Run:
     start: dict[str, Tensor] = field(default_factory=dict, repr=False)  # Empty if the adapter is simply turned off.
     processor: Any = field(default=None, repr=False)  # In this process; a saved run has it in its folder.
     saved_at: float = 0.0
+    moved: dict[str, Tensor] = field(default_factory=dict, repr=False)  # Out of the base, by a start such as CorDA.
 
 
 # A model that a trainer in this process was given. It is kept beside the model, which has to stay as it was.
@@ -83,6 +85,7 @@ def remember(policy: Any, source: SeparateModel | EarlierAdapter, args: Any, ori
         run = Run(settings, "adapter", source.shared_identity(), *origins, start)
     else:
         run = Run(settings, "synced" if args.sync_ref_model else "model", identity(source.weights), *origins)
+    run.moved = moved_part(policy)
     _runs[policy] = run
     return run
 
@@ -93,9 +96,10 @@ def _portable(name: str, policy: Any) -> str:
 
 
 def save_run(run: Run, folder: Path) -> None:
-    if run.start:
-        (folder / START).parent.mkdir(exist_ok=True)
-        save_file({name: value.to("cpu", copy=True).contiguous() for name, value in run.start.items()}, folder / START)
+    for file, tensors in ((START, run.start), (MOVED, run.moved)):
+        if tensors:
+            (folder / file).parent.mkdir(exist_ok=True)
+            save_file({name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()}, folder / file)
     record = {"format": FORMAT, "settings": run.settings, "kind": run.kind, "weights": run.weights}
     record |= {"policy": asdict(run.policy), "reference": asdict(run.reference), "has_start": bool(run.start)}
     record["saved_at"] = time.time()
@@ -104,7 +108,7 @@ def save_run(run: Run, folder: Path) -> None:
 
 def read_run(name: str | Path, with_start: bool = True) -> Run | None:
     """None for a model that another trainer saved, or an earlier release."""
-    file = _file(name, RECORD)
+    file = optional_file(name, RECORD)
     if file is None:
         return None
     try:
@@ -115,17 +119,11 @@ def read_run(name: str | Path, with_start: bool = True) -> Run | None:
     except (json.JSONDecodeError, KeyError, TypeError):
         raise ValueError(f"{file} is damaged. Delete it, and give `ref_model`, `beta` and `max_length`.") from None
     if has_start and with_start:
-        if (start := _file(name, START)) is None:
+        if (start := optional_file(name, START)) is None:
             run.kind = "lost"
         else:
             run.start = load_file(start)
     return run
-
-
-def _file(name: str | Path, file: str) -> Path | None:
-    lenient = dict.fromkeys(("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors"), False)
-    found = cached_file(str(name), file, **lenient)
-    return Path(found) if found else None
 
 
 def run_of(model: Any) -> Run | None:

@@ -16,9 +16,10 @@ from ..data.prepare import Limits
 from ..engine.kernels import settle
 from ..engine.scorer import Scorer
 from ..models import families
+from ..models.adapters import passes_a_cache
 from ..models.dropout import dropout_rates
 from ..models.families import language_model
-from ..models.load import is_prefix_tuned, load_model, prepare_model, tokenizer_home
+from ..models.load import load_model, prepare_model, tokenizer_home
 from ..notices import notify
 from ..parallel.shards import gather_by_layer, inference_engine
 from ..reference.models import EarlierAdapter, SeparateModel
@@ -89,18 +90,10 @@ def load_adapter(name: str, args: Any, quantization_config: Any, processing_clas
 
 def keep_prefixes(model: Any, args: Any) -> None:
     """Prefix tuning passes its prefix as a cache, which a recomputed layer drops."""
-    if is_prefix_tuned(model):
+    if passes_a_cache(model):
         if args.activation_checkpointing is True:
             raise ValueError("Prefix tuning cannot recompute layers. Set `activation_checkpointing=False`.")
         args.activation_checkpointing = False
-
-
-def starts_at_random(peft_config: Any) -> bool:
-    """Whether a new adapter changes the model before any training. The model as handed over is then the base alone."""
-    inits = getattr(peft_config, "init_lora_weights", True), getattr(peft_config, "init_weights", True)
-    return peft_config is not None and (
-        peft_config.is_prompt_learning or peft_config.is_adaption_prompt or False in inits
-    )
 
 
 def unfreeze_if_frozen(model: Any) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from .. import losses
+from ..compat.attention import attending_with, text_configs
 from ..compat.patch import attributes
 from ..config import DPOConfig, avoid_emulated_bf16, note_idle_options, validate
 from ..data.collate import pack_of
@@ -28,6 +29,7 @@ from ..engine.reading import as_micro_batch
 from ..legacy import overrides, refuse_old_hooks, refuse_old_options
 from ..metrics.advice import Advisor
 from ..metrics.records import Records, Scored, logged_metrics
+from ..models.adapters import refuse_unknown_method, starts_at_random
 from ..models.dropout import zeroed
 from ..models.families import language_model, refuse_encoder_decoder
 from ..models.load import is_adapter, prepare_model
@@ -35,7 +37,6 @@ from ..models.restore import left_as_found, remove_fused_head
 from ..parallel.ranks import Ranks, check_launch
 from ..reference.models import SeparateModel
 from ..reference.scores import reference_logps
-from ..tree.attention import attending_with
 from . import assembly
 from .checkpoints import CheckpointHooks
 from .data import DataHooks, named
@@ -79,6 +80,8 @@ class DPOTrainer(SetUpHooks, DataHooks, ReferenceHooks, CheckpointHooks, Evaluat
         if args.deepspeed_plugin is None:  # A plain `trl.DPOConfig` has not seen to it. DeepSpeed's config is final.
             avoid_emulated_bf16(args)
         refuse_encoder_decoder(getattr(model, "config", None))
+        if peft_config is not None:
+            refuse_unknown_method(peft_config)
         given = [] if train_dataset is None else [("train", train_dataset)]
         samples = [first_row(dataset, name) for name, dataset in given + named(eval_dataset)]
         # TRL looks at one row, to tell text from images.
@@ -122,7 +125,7 @@ class DPOTrainer(SetUpHooks, DataHooks, ReferenceHooks, CheckpointHooks, Evaluat
             assembly.unfreeze_if_frozen(self.model)
         # TRL's "auto" spares cuDNN new shapes. Anywhere else it would only add tokens.
         multiple = None if padding == "auto" and args.device.type != "cuda" else args.pad_to_multiple_of
-        self._set_up_models(ref_model, assembly.starts_at_random(peft_config), multiple)
+        self._set_up_models(ref_model, starts_at_random(peft_config), multiple)
         with attributes(args, pad_to_multiple_of=padding):
             note_idle_options(args, self._scorer.tree)
         self.train_dataset = self._prepared(train_dataset, "train") if given else None
@@ -241,12 +244,11 @@ class DPOTrainer(SetUpHooks, DataHooks, ReferenceHooks, CheckpointHooks, Evaluat
 
     @contextmanager
     def _as_in_training(self) -> Iterator[None]:
-        config = language_model(self.model).config.get_text_config()
         with (
             zeroed(self._dropout),
             # A subclass may call parts of the model outside autocast.
             nullcontext() if self._batch_hooks else self._scorer.without_adapter_casts(self.model),
-            attending_with(config._attn_implementation, config),
+            attending_with(None, text_configs(language_model(self.model))),
         ):
             yield
 

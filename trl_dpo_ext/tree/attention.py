@@ -3,9 +3,6 @@
 import functools
 import inspect
 import math
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -182,31 +179,3 @@ def tree_attention(
 
 
 AttentionInterface.register(NAME, tree_attention)
-
-
-@contextmanager
-def attending_with(name: str, config: Any) -> Iterator[None]:
-    """At its end the config has its own attention again, even if a backward pass inside it failed."""
-    own = config._attn_implementation_internal
-    config._attn_implementation_internal = name
-    try:
-        yield
-    finally:
-        config._attn_implementation_internal = own
-
-
-def hold_through_backward(hidden: Tensor, config: Any) -> None:
-    """Checkpointed layers run again in the backward pass, long after the forward pass has switched back."""
-    own = config._attn_implementation_internal
-
-    def switch(_: Tensor) -> None:
-        def switch_back() -> None:
-            undo()
-
-        config._attn_implementation_internal = NAME
-        # A backward pass that fails drops its callbacks without calling them, and that undoes the switch too.
-        undo = weakref.finalize(switch_back, setattr, config, "_attn_implementation_internal", own)
-        torch.autograd.Variable._execution_engine.queue_callback(switch_back)
-
-    if hidden.requires_grad:
-        hidden.register_hook(switch)
