@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import ROOT
-from synthetic import LENGTHS, write_model, write_pairs
+from benchmarks.harness import ROOT
+from benchmarks.synthetic import LENGTHS, write_model, write_pairs
 from transformers import AutoModelForCausalLM
 
 PART_SECONDS = 8.5 * 60
@@ -45,7 +45,7 @@ class Check:
         pytest = ["-m", "pytest", "-v", "--tb=short"]
         return {
             "kernels": [*pytest, "tests/engine/test_kernels.py", "tests/tree"],
-            "losses": ["scripts/precision.py", folder, data, data, "--steps", 16, *EMULATE],
+            "losses": ["scripts/benchmarks/precision.py", folder, data, data, "--steps", 16, *EMULATE],
             "evaluation": [*pytest, "tests/engine/test_wide.py"],
             "updates": [*pytest, "tests/trainers/test_updates.py", "tests/trainers/test_planner.py"],
             "fp32": [*pytest, "tests/models", "tests/data/test_images.py"],
@@ -78,7 +78,7 @@ class Check:
         shape, training = model
         write_model(self.scratch / shape, shape if CUDA else "tiny")
         inputs = self.scratch / shape, self._data(data)
-        return ["scripts/benchmark.py", *inputs, "--pairs", pairs, *training, *flags, *EMULATE]
+        return ["scripts/benchmarks/benchmark.py", *inputs, "--pairs", pairs, *training, *flags, *EMULATE]
 
 
 def run(arguments: list[Any], log: Path, seconds: float) -> str:

@@ -10,11 +10,10 @@ import torch
 from datasets import Dataset
 from transformers import GenerationConfig, TrainerCallback
 
-from .compat.patch import attributes
+from .compat.patch import attributes, evaluating
+from .compat.wrappers import language_model
 from .data.tokenize import encode, tokenizer_of
-from .engine.scorer import evaluating
 from .metrics.table import SAMPLES_FILE
-from .models.families import language_model
 from .parallel.shards import is_partitioned
 
 

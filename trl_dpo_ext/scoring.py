@@ -12,19 +12,20 @@ from datasets import Dataset, IterableDataset, concatenate_datasets
 from tqdm.auto import tqdm
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
+from .compat.patch import evaluating
 from .data.check import DataCheck
 from .data.collate import REFERENCE_KEYS, PackCollator
-from .data.groups import Pack
 from .data.load import load_preferences
 from .data.prepare import first_row, prepare
 from .data.tokenize import tokenizer_of
 from .engine.allocator import reusing_memory
+from .engine.choices import build_scorer, use_tree, why_shape_matters
 from .engine.memory import scoring_budget
 from .engine.packing import Plan
 from .engine.pairs import PairLogps
 from .engine.reading import RowLoader, read_plans
-from .engine.scorer import evaluating
 from .metrics.records import Records, Scored
+from .models.limits import limits_of
 from .models.load import is_adapter, load_on, load_tokenizer, prepare_model
 from .notices import notify
 from .parallel.ranks import Ranks
@@ -32,7 +33,7 @@ from .reference import runs
 from .reference.models import EarlierAdapter, SeparateModel
 from .reference.scores import Reference, check_vocabulary, reference_logps
 from .reference.store import store_folder
-from .trainers.assembly import build_scorer, limits_of, use_tree, why_shape_matters
+from .types import Pack
 
 DEFAULTS: dict[str, Any] = {"beta": 0.1, "max_length": 1024, "truncation_mode": "keep_start", "ld_alpha": None}
 

@@ -12,11 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from trl_dpo_ext.data.groups import Pack, group_from_row
+from trl_dpo_ext.data.groups import group_from_row
 from trl_dpo_ext.engine import memory
 from trl_dpo_ext.engine.scorer import Scorer
 from trl_dpo_ext.parallel.ranks import Ranks
 from trl_dpo_ext.trainers.planner import Planner
+from trl_dpo_ext.types import Pack
 
 
 def dense(family, hidden, inner, layers, heads, tied, **more):

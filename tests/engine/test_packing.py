@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from trl_dpo_ext.data.groups import distinct_tokens, group_from_row
+from trl_dpo_ext.data.groups import group_from_row
 from trl_dpo_ext.engine.packing import Budget, cost, cut_rectangles, regroup, size
+from trl_dpo_ext.types import distinct_tokens
 
 
 def random_groups(count, seed):

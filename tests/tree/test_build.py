@@ -5,9 +5,10 @@ import pytest
 import tiny
 import torch
 
-from trl_dpo_ext.data.groups import Pack, group_from_row
+from trl_dpo_ext.data.groups import group_from_row
 from trl_dpo_ext.engine.scorer import Scorer
 from trl_dpo_ext.tree.build import build_tree
+from trl_dpo_ext.types import Pack
 
 
 def test_a_tree_by_hand():

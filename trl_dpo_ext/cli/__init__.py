@@ -1,6 +1,7 @@
 """The command line. It imports nothing heavy until a command runs."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Sequence
@@ -45,14 +46,10 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser()
     argv = list(sys.argv[1:] if argv is None else argv)
-    options = None if argv[:1] == ["train"] else parser.parse_args(argv)
-    from . import commands
-
+    # `train` has a parser of its own, which TRL builds from the configs.
+    options = argv[1:] if argv[:1] == ["train"] else parser.parse_args(argv)
     try:
-        if options is None:
-            commands.train(argv[1:])
-        else:
-            getattr(commands, options.command)(options)
+        importlib.import_module(f".{argv[0]}", __name__).run(options)
     except MISTAKES as error:
         if os.environ.get("TRL_DPO_EXT_DEBUG"):
             raise

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 
 @contextmanager
 def attributes(owner: Any, **values: Any) -> Iterator[None]:
@@ -16,3 +18,15 @@ def attributes(owner: Any, **values: Any) -> Iterator[None]:
         for name in values:
             vars(owner).pop(name, None)
         vars(owner).update(before)
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

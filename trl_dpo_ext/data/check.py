@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .groups import Group, hash_tokens
+from ..types import Group
+from .groups import hash_tokens
 
 JOINED = "with a system, history, context or input column added to the prompt"
 UNTEMPLATED = "in plain text, outside the model's chat template (for a chat, load with chat=True or --chat)"

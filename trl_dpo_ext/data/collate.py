@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from trl.trainer.dpo_trainer import DataCollatorForPreference, DataCollatorForVisionPreference
 
-from .groups import FILLER_ROW, ROW, Group, Pack, filler_group, group_from_row, hash_tokens
+from ..types import Group, Pack
+from .groups import FILLER_ROW, ROW, filler_group, group_from_row, hash_tokens
 from .images import has_one_image_a_line
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")

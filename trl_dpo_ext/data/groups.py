@@ -1,83 +1,19 @@
 """Token groups and packs: the units that everything after tokenization works on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from ..types import Group
+
 ROW = "_row"  # The column that carries a row's place in the user's dataset.
 FILLER_ROW = -2  # Its value in a row that only fills a batch.
 
 
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    """The length of the common prefix."""
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
-
-
-def distinct_tokens(sequences: Sequence[np.ndarray]) -> int:
-    """The size of the prefix tree. In sorted order, a sequence shares most with the one before it."""
-    ordered = sorted(sequences, key=np.ndarray.tobytes)
-    return sum(map(len, ordered)) - sum(map(shared_length, ordered, ordered[1:]))
-
-
 def hash_tokens(*arrays: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(b"\xff\xff\xff\xff".join(array.tobytes() for array in arrays)) >> 1
-
-
-@dataclass(eq=False)
-class Group:
-    """One prompt, its answers and the pairs among them."""
-
-    sequences: list[np.ndarray]  # Prompt and answer, as cut, in int32.
-    scored: list[np.ndarray]  # For each sequence, the positions whose tokens count towards its log-probability.
-    pairs: list[tuple[int, int]]  # (chosen, rejected) indices of sequences. Pairs of one winner are adjacent.
-    row: int = -1
-    prompt_id: int = 0
-    reference: np.ndarray | None = None  # The reference's log-probabilities, shape (pairs, 2).
-    storable: bool = True  # False if anything but these tokens affects the scores.
-    filler: bool = False  # Runs only so that ranks make the same calls, and counts for nothing.
-
-    @cached_property
-    def digest(self) -> bytes:
-        sizes = np.array([len(self.sequences), *map(len, self.sequences), *map(len, self.scored)], np.int64)
-        parts = sizes, *self.sequences, *self.scored, np.array(self.pairs, np.int64)
-        return xxhash.xxh3_128_digest(b"".join(part.tobytes() for part in parts))
-
-    @cached_property
-    def distinct(self) -> int:
-        return distinct_tokens(self.sequences)
-
-    @property
-    def longest(self) -> int:
-        return max(map(len, self.sequences))
-
-    @property
-    def mean_chosen_length(self) -> float:
-        return sum(len(self.scored[chosen]) for chosen, _ in self.pairs) / len(self.pairs)
-
-
-@dataclass(eq=False)
-class Pack:
-    """The groups of one forward pass."""
-
-    groups: list[Group]
-    tensors: dict[str, Any] = field(default_factory=dict)  # The collator's output, if this is a whole micro-batch.
-    verbatim: bool = False  # The model must get `tensors` as they are: they hold more than the groups do.
-    separable: bool = False  # Verbatim, but each line of `tensors` has one image, so lines can be taken apart.
-    mean_chosen_length: float | None = None  # Over the optimizer step, so that "sft" is a token mean of the step.
-    recomputed: int = 0  # How many layers run again in the backward pass, to save memory.
-
-    @property
-    def rows(self) -> int:
-        return sum(not group.filler for group in self.groups)
-
-    def as_batch(self) -> dict[str, Any]:
-        return {**self.tensors, "pack": self}
 
 
 def filler_group() -> Group:

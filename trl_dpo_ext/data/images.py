@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .groups import Group, Pack
+from ..types import Group, Pack
 
 BY_TOKEN = frozenset({"input_ids", "attention_mask", "completion_mask", "token_type_ids", "mm_token_type_ids"})
 BY_IMAGE = frozenset({"pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw"})

@@ -12,7 +12,7 @@ from transformers import ProcessorMixin, TokenizersBackend
 from trl.data_utils import prepare_multimodal_messages
 
 from ..compat.templates import plain_renderer
-from .groups import shared_length
+from ..types import shared_length
 from .templates import Rendered, render_row
 from .turns import DataError, Message, Preference, speaker_of
 

@@ -9,9 +9,9 @@ import numpy as np
 from accelerate.utils import send_to_device
 
 from ..data.collate import filler_pack, pad_groups
-from ..data.groups import Group, Pack, distinct_tokens, shared_length
 from ..data.images import part_of
 from ..parallel.ranks import Ranks
+from ..types import Group, Pack, distinct_tokens, shared_length
 
 # A pack may end only where the prefix that the next one has to repeat is at most this share of its tokens.
 MAX_REPEATED = 0.04

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.groups import Pack
 from ..tree.tensors import on_device
+from ..types import Pack
 from .head import TokenScores
 
 

@@ -10,8 +10,8 @@ from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader
 
 from ..data.collate import pack_of
-from ..data.groups import Pack
 from ..parallel.ranks import Ranks
+from ..types import Pack
 from .packing import Budget, Plan, plan
 
 WINDOW = 256  # Rows that each rank reads before they are packed.

@@ -13,14 +13,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..compat.attention import attending_with, hold_through_backward, text_configs, without_flash_attention
-from ..compat.patch import attributes
+from ..compat.patch import attributes, evaluating
+from ..compat.wrappers import language_model
 from ..data.collate import model_inputs, pad_groups, padded_order
-from ..data.groups import Group, Pack
-from ..models.families import backbone, is_listed, language_model
+from ..models.families import backbone, is_listed
 from ..notices import notify
 from ..tree.attention import NAME, Layout
 from ..tree.build import Targets, build_tree, find_targets
 from ..tree.tensors import gather, on_device
+from ..types import Group, Pack
 from .head import TokenScores, Transform, chunked_scores, triton_scores
 from .kernels import Kernels
 from .memory import is_out_of_memory
@@ -258,15 +259,3 @@ def _require_every_layer(layout: Layout, base: Any) -> None:
             f"Only {layout.calls} of {base.config.num_hidden_layers} layers used the prefix tree, so answers could see "
             "each other. Something has replaced the model's attention: set `prefix_tree=False` in DPOConfig."
         )
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

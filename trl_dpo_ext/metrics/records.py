@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from ..data.groups import Pack
 from ..engine.pairs import PairLogps
 from ..parallel.ranks import Ranks
+from ..types import Pack
 from .bradley_terry import sigmoid
 from .table import table_metrics
 

@@ -5,9 +5,8 @@ This is a list and not a numerical probe: a hybrid that leaks between branches c
 
 from typing import Any
 
-import torch
-
 from ..compat.attention import attention_of
+from ..compat.wrappers import language_model
 from .adapters import adapter_configs, is_tokenwise
 
 # Each has a test against one sequence at a time, at lengths past its window.
@@ -17,13 +16,6 @@ TREE_FAMILIES = frozenset(
         "mistral", "mixtral", "olmo2", "opt", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
     }
 )  # fmt: skip
-
-
-def language_model(model: Any) -> Any:
-    """The transformers model inside the wrappers of DDP, DeepSpeed, `torch.compile` and PEFT."""
-    while (inner := model._modules.get("_orig_mod", model._modules.get("module"))) is not None:
-        model = inner
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def backbone(base: Any) -> Any:
@@ -78,17 +70,3 @@ def head_width(model: Any) -> int:
     config = language_model(model).config.get_text_config()
     stated = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     return stated or config.hidden_size // config.num_attention_heads
-
-
-def position_limit(model: Any) -> int | None:
-    """The longest sequence, for models that look positions up in a table."""
-    base = language_model(model)
-    limit = getattr(base.config, "max_position_embeddings", None)
-    tables = [m for m in base.modules() if isinstance(m, torch.nn.Embedding) and m is not base.get_input_embeddings()]
-    learned = limit and any(0 <= table.num_embeddings - limit <= 2 for table in tables)
-    return limit if learned or base.config.model_type in ("gptj", "codegen", "ctrl") else None
-
-
-def vocabulary_size(model: Any) -> int:
-    weight = language_model(model).get_input_embeddings().weight
-    return getattr(weight, "ds_shape", weight.shape)[0]

@@ -13,8 +13,10 @@ from trl.trainer.utils import create_model_from_path
 from ..compat.hub import optional_file
 from ..compat.patch import attributes
 from ..compat.quantized import keep_gradients_flowing
+from ..compat.wrappers import language_model
 from .adapters import adapter_configs, refuse_unknown_method
-from .families import language_model, refuse_encoder_decoder, vocabulary_size
+from .families import refuse_encoder_decoder
+from .limits import vocabulary_size
 from .residuals import MOVED, has_unrepeatable_start, move_again
 
 

@@ -9,8 +9,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from ..compat.wrappers import language_model
 from ..engine.rounding import GAP, Dice, round_into
-from ..models.families import language_model
 from ..notices import notify
 from ..parallel.shards import assign, copy_model, local_part, part_like, reshard, whole
 from .fingerprint import as_bytes, digest, settings, structure, tensor_digests

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..compat.hub import optional_file
-from ..models.families import language_model
+from ..compat.wrappers import language_model
 from ..models.load import is_adapter, load_on
 from ..models.residuals import MOVED, moved_part
 from ..notices import notify

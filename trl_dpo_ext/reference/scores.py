@@ -11,14 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.groups import Group, Pack, filler_group
+from ..compat.patch import evaluating
+from ..compat.wrappers import language_model
+from ..data.groups import filler_group
 from ..engine.casts import computing_with, rounded_weights
 from ..engine.pairs import PairLogps
-from ..engine.scorer import Scorer, evaluating
-from ..models.families import language_model, vocabulary_size
+from ..engine.scorer import Scorer
+from ..models.limits import vocabulary_size
 from ..notices import notify
 from ..parallel.ranks import Ranks
 from ..tree.tensors import on_device
+from ..types import Group, Pack
 from .fingerprint import UNREADABLE, digest, settings, tensor_digests
 from .models import EarlierAdapter, SeparateModel
 from .store import ScoreStore

@@ -9,7 +9,7 @@ from accelerate.utils import is_peft_model
 from transformers.trainer_utils import rotate_checkpoints
 
 from ..compat.patch import attributes
-from ..models.restore import keeping_trainable_weights
+from ..compat.restore import keeping_trainable_weights
 from ..notices import notify
 from ..parallel.shards import gathered_state_dict, is_partitioned
 from ..reference import checkpoints, runs

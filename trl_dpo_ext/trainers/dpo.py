@@ -17,6 +17,8 @@ from transformers import TrainerCallback
 from .. import losses
 from ..compat.attention import attending_with, text_configs
 from ..compat.patch import attributes
+from ..compat.restore import left_as_found, remove_fused_head
+from ..compat.wrappers import language_model
 from ..config import DPOConfig, avoid_emulated_bf16, note_idle_options, validate
 from ..data.collate import pack_of
 from ..data.prepare import first_row
@@ -31,17 +33,16 @@ from ..metrics.advice import Advisor
 from ..metrics.records import Records, Scored, logged_metrics
 from ..models.adapters import refuse_unknown_method, starts_at_random
 from ..models.dropout import zeroed
-from ..models.families import language_model, refuse_encoder_decoder
+from ..models.families import refuse_encoder_decoder
 from ..models.load import is_adapter, prepare_model
-from ..models.restore import left_as_found, remove_fused_head
 from ..parallel.ranks import Ranks, check_launch
 from ..reference.models import SeparateModel
 from ..reference.scores import reference_logps
-from . import assembly
 from .checkpoints import CheckpointHooks
 from .data import DataHooks, named
 from .evaluation import EvaluationHooks
 from .planner import Planner, explaining_lack_of_memory
+from .policy import keep_prefixes, load_adapter, unfreeze_if_frozen
 from .reference import ReferenceHooks
 from .resuming import checkpoint_to_resume
 from .setup import SetUpHooks
@@ -93,7 +94,7 @@ class DPOTrainer(SetUpHooks, DataHooks, ReferenceHooks, CheckpointHooks, Evaluat
                 raise ValueError(
                     f"{model} is an adapter, which trains on as it is. Leave out `peft_config` (--use_peft)."
                 )
-            model, processing_class = assembly.load_adapter(model, args, quantization_config, processing_class)
+            model, processing_class = load_adapter(model, args, quantization_config, processing_class)
             init_options = quantization_config = None
         use_cache = getattr(getattr(model, "config", None), "use_cache", None)
 
@@ -111,7 +112,7 @@ class DPOTrainer(SetUpHooks, DataHooks, ReferenceHooks, CheckpointHooks, Evaluat
             )  # fmt: skip
         remove_fused_head(self.model)
         prepare_model(self.model)
-        assembly.keep_prefixes(self.model, args)
+        keep_prefixes(self.model, args)
         if use_cache:
             self.model.config.use_cache = use_cache
         check_launch(self.accelerator, args)
@@ -122,7 +123,7 @@ class DPOTrainer(SetUpHooks, DataHooks, ReferenceHooks, CheckpointHooks, Evaluat
         self._update_note = ""
         self._advisor, self._runnable = Advisor(), False
         if given:
-            assembly.unfreeze_if_frozen(self.model)
+            unfreeze_if_frozen(self.model)
         # TRL's "auto" spares cuDNN new shapes. Anywhere else it would only add tokens.
         multiple = None if padding == "auto" and args.device.type != "cuda" else args.pad_to_multiple_of
         self._set_up_models(ref_model, starts_at_random(peft_config), multiple)

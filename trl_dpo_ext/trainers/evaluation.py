@@ -15,13 +15,13 @@ from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from .. import losses
 from ..compat.patch import attributes
+from ..compat.restore import left_as_found
 from ..data.collate import model_inputs
 from ..engine.allocator import reusing_memory
 from ..engine.reading import unsplit
 from ..metrics.records import Records
-from ..models.restore import left_as_found
+from ..reference.placing import before_the_engine
 from ..scoring import as_table, score_plans, score_table
-from . import assembly
 from .prediction import Prediction, stack_logits
 
 
@@ -33,7 +33,7 @@ class EvaluationHooks(trl.DPOTrainer):
             if not (self.is_in_train or self._runnable):
                 stack.enter_context(attributes(self, _runnable=True))
                 if self.is_deepspeed_enabled and self.deepspeed is None:
-                    stack.enter_context(assembly.before_the_engine(self.model, self.accelerator))
+                    stack.enter_context(before_the_engine(self.model, self.accelerator))
                 elif self.is_fsdp_enabled:
                     with left_as_found(self.model):  # With no batches, this only shards the model.
                         Trainer.evaluation_loop(self, [], "Evaluation")

@@ -12,15 +12,16 @@ from accelerate import Accelerator
 from torch.nn import Module
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..data.groups import Group, Pack
+from ..compat.wrappers import language_model
 from ..engine import memory
 from ..engine.activations import LENGTHS, Activations, keeping, measure
 from ..engine.memory import Room, Sharding
 from ..engine.packing import Budget, Plan, plan
 from ..engine.scorer import Scorer
-from ..models.families import language_model, vocabulary_size
+from ..models.limits import vocabulary_size
 from ..notices import notify
 from ..parallel.ranks import Ranks
+from ..types import Group, Pack
 
 SHRINK = 0.7  # After running out of memory, packs get this share of the room that they had.
 WHAT_TO_CHANGE = (

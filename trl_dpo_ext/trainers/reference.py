@@ -11,15 +11,14 @@ from datasets import Dataset
 from torch import Tensor
 from transformers import TrainerCallback
 
-from ..compat.patch import attributes
+from ..compat.patch import attributes, evaluating
 from ..data.collate import pack_of
-from ..data.groups import Group, Pack
 from ..engine.pairs import PairLogps
 from ..engine.rounding import Dice
-from ..engine.scorer import evaluating
 from ..reference.models import SeparateModel
 from ..reference.precompute import with_reference_columns
 from ..reference.scores import disagreement
+from ..types import Group, Pack
 from .data import named
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.groups import Pack
 from ..parallel.ranks import Ranks
+from ..types import Pack
 
 
 def mark_padding_rows(pack: Pack, accelerator: Any) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..data.groups import shared_length
+from ..types import shared_length
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The smaller measurements behind docs/performance.md.
 
-python scripts/measure.py planner pairs.jsonl
+python scripts/benchmarks/measure.py planner pairs.jsonl
 """
 
 import argparse
@@ -26,7 +26,7 @@ import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_dpo_ext import DPOConfig, DPOTrainer, bradley_terry_metrics, load_preferences, write_report
-from trl_dpo_ext.data.groups import Group, Pack, distinct_tokens, group_from_row, ranked_pairs
+from trl_dpo_ext.data.groups import group_from_row, ranked_pairs
 from trl_dpo_ext.data.prepare import Limits, prepare
 from trl_dpo_ext.engine.memory import CPU_TARGET
 from trl_dpo_ext.engine.packing import Budget, regroup, size
@@ -36,6 +36,7 @@ from trl_dpo_ext.metrics.table import SCORE_COLUMNS
 from trl_dpo_ext.reference.models import SeparateModel
 from trl_dpo_ext.reference.scores import Reference
 from trl_dpo_ext.reference.store import ScoreStore
+from trl_dpo_ext.types import Group, Pack, distinct_tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = torch.device("cpu")

@@ -1,6 +1,6 @@
 """Times the models that cannot share a prefix, a hybrid and one that reads images, against TRL in fp32.
 
-    python scripts/padded.py pairs.jsonl [more.jsonl ...]
+    python scripts/benchmarks/padded.py pairs.jsonl [more.jsonl ...]
 
 Both have random weights and 8 layers of width 256. Their tokenizer is cut to 4,096 tokens, so that the head, which is
 slow in TRL on a CPU, is as small a part as in a real model. Each row of the data gets one random image of 64 tokens.

@@ -1,6 +1,6 @@
-"""Draws the results files of scripts/benchmark.py, one panel each.
+"""Draws the results files of scripts/benchmarks/benchmark.py, one panel each.
 
-python scripts/chart.py docs/speed.svg "Full tuning=full.json" "LoRA=lora.json"
+python scripts/benchmarks/chart.py docs/speed.svg "Full tuning=full.json" "LoRA=lora.json"
 """
 
 import argparse

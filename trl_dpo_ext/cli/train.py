@@ -1,22 +1,16 @@
-"""What `train`, `check` and `score` do. Each imports only what it needs: `check` should not wait for a trainer."""
+"""`trl-dpo-ext train`."""
 
-import argparse
-import gc
 import itertools
 import math
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from datasets import Dataset
-
-from ..data.load import hold_out, load_preferences
 from ..data.rows import read_row
 from ..legacy import OLD_OPTIONS
+from .inputs import importing, load_rows, split_off
 
 SAMPLED_TOKENS = 64
 
@@ -51,43 +45,6 @@ class RunArguments:
     )
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """The libraries make millions of lasting objects, which the collector would walk again and again, and at exit."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _couples(words: list[str], form: str) -> list[list[str]]:
-    if malformed := [word for word in words if "=" not in word]:
-        raise ValueError(f"{form}, and got {malformed}.")
-    return [word.split("=", 1) for word in words]
-
-
-def _load(name: str, split: str, config: str | None, own: Any) -> Any:
-    """In a YAML config, both options may be mappings, as in Python."""
-    columns, verdicts = own.columns or {}, own.verdicts or {}
-    if isinstance(columns, list):
-        columns = dict(_couples(columns, "--columns takes OURS=YOURS, such as chosen=best"))
-    if isinstance(verdicts, list):  # With the value first, -1 would be taken for a flag.
-        verdicts = {
-            value: meaning for meaning, value in _couples(verdicts, "--verdicts takes MEANING=VALUE, such as first=A")
-        }
-    return load_preferences(name, columns, split, config, chat=own.chat, verdicts=verdicts)
-
-
-def _held_out(dataset: Any, own: Any) -> tuple[Any, Any]:
-    if getattr(own, "eval_dataset_name", None):
-        raise ValueError("--eval_fraction and --eval_dataset_name both give held-out data. Leave one out.")
-    if not isinstance(dataset, Dataset):
-        raise ValueError("--eval_fraction cannot split a stream. Give --eval_dataset_name.")
-    return hold_out(dataset, own.eval_fraction)
-
-
 def _training_split(script: Any, mixture: Any, own: DataArguments, split: str, held_out: bool) -> Any:
     from datasets import load_dataset
     from trl import get_dataset
@@ -110,7 +67,7 @@ def _training_split(script: Any, mixture: Any, own: DataArguments, split: str, h
         if own.columns or own.verdicts or own.chat or Path(name).is_file():
             raise ValueError("--dataset_streaming is for Hub datasets in a known layout. Leave it out.")
         return load_dataset(name, script.dataset_config, split=split, streaming=True)
-    return _load(name, split, script.dataset_config, own)
+    return load_rows(name, split, script.dataset_config, own)
 
 
 def _relaunch(argv: list[str], unknown: list[str], typed: list[str]) -> None:
@@ -135,8 +92,8 @@ def _relaunch(argv: list[str], unknown: list[str], typed: list[str]) -> None:
         os.execv(sys.executable, [sys.executable, *torchrun, "-m", "trl_dpo_ext", "train", *own])
 
 
-def train(argv: list[str]) -> None:
-    with _importing():
+def run(argv: list[str]) -> None:
+    with importing():
         import trl
         import yaml
 
@@ -154,7 +111,7 @@ def train(argv: list[str]) -> None:
         raise ValueError("--config needs the path of a YAML file.")
     kinds = trl.ScriptArguments, DPOConfig, trl.ModelConfig, trl.DatasetMixtureConfig, DataArguments, RunArguments
     try:
-        script, args, model, mixture, own, run, in_config, typed = Parser(
+        script, args, model, mixture, own, job, in_config, typed = Parser(
             kinds, prog="trl-dpo-ext train"
         ).parse_args_and_config(argv, return_remaining_strings=True, separate_remaining_strings=True)
     except yaml.YAMLError as error:
@@ -162,10 +119,10 @@ def train(argv: list[str]) -> None:
     _relaunch(argv, in_config + typed, typed)
     if not model.model_name_or_path:
         raise ValueError("Give the model as --model_name_or_path: a Hub id or a folder.")
-    if run.sample_prompts < 0:
-        raise ValueError(f"--sample_prompts is {run.sample_prompts}, but must be 0 or more.")
+    if job.sample_prompts < 0:
+        raise ValueError(f"--sample_prompts is {job.sample_prompts}, but must be 0 or more.")
     old_checkpoints, old_model = output.earlier_files(
-        args, [model.model_name_or_path, run.ref_model], run.overwrite_output_dir
+        args, [model.model_name_or_path, job.ref_model], job.overwrite_output_dir
     )
     loading = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
     args.model_init_kwargs = loading | (args.model_init_kwargs or {})
@@ -173,12 +130,12 @@ def train(argv: list[str]) -> None:
     with args.main_process_first():
         train_set = _training_split(script, mixture, own, script.dataset_train_split, False)
         if own.eval_fraction is not None:
-            train_set, eval_set = _held_out(train_set, own)
+            train_set, eval_set = split_off(train_set, own)
         else:
             eval_set = _training_split(script, mixture, own, script.dataset_test_split, True) if evaluates else None
     trainer = DPOTrainer(
         model.model_name_or_path,
-        run.ref_model,
+        job.ref_model,
         args=args,
         train_dataset=train_set,
         eval_dataset=eval_set,
@@ -188,15 +145,15 @@ def train(argv: list[str]) -> None:
     if script.ignore_bias_buffers:
         flags = [name for name, buffer in trainer.model.named_buffers() if "bool" in str(buffer.dtype)]
         trainer.model._ddp_params_and_buffers_to_ignore = flags
-    if run.sample_prompts:
+    if job.sample_prompts:
         # Those that leave room for an answer.
         room = (args.max_length or math.inf) - SAMPLED_TOKENS
         rows = trainer.train_dataset if eval_set is None else trainer.eval_dataset
         prompts = (read_row(row).prompt for row in rows if len(row["prompt_ids"]) < room)
-        if not (chosen := list(itertools.islice(prompts, run.sample_prompts))):
+        if not (chosen := list(itertools.islice(prompts, job.sample_prompts))):
             raise ValueError(f"--sample_prompts needs {SAMPLED_TOKENS} tokens after a prompt. Raise --max_length.")
         trainer.add_callback(SampleAnswersCallback(trainer, chosen, max_new_tokens=SAMPLED_TOKENS))
-    elif run.overwrite_output_dir:
+    elif job.overwrite_output_dir:
         old_checkpoints.append(Path(args.output_dir, SAMPLES_FILE))
     trainer.add_callback(output.RemovesAfterFirstStep(old_checkpoints))
     trainer.train(args.resume_from_checkpoint)
@@ -207,57 +164,3 @@ def train(argv: list[str]) -> None:
         trainer.log_metrics("eval", trainer.evaluate())
     trainer.accelerator.print(f"Saved the model to {args.output_dir}")
     trainer.end()
-
-
-def check(options: argparse.Namespace) -> None:
-    with _importing():
-        from transformers import AutoTokenizer
-
-        from ..data.check import marked_example
-        from ..data.groups import group_from_row
-        from ..data.prepare import Limits, prepare
-
-    rows, held_out = _load(options.dataset_name, options.split, options.dataset_config, options), None
-    if options.eval_fraction is not None:
-        rows, held_out = _held_out(rows, options)
-    elif options.eval_dataset_name:
-        held_out = _load(options.eval_dataset_name, options.eval_split, options.dataset_config, options)
-    tokenizer, limits = AutoTokenizer.from_pretrained(options.model_name_or_path), Limits(options.max_length)
-    dataset, found = prepare(rows, tokenizer, limits, "train")
-    print(found.text(row_numbers=50))
-    if held_out is not None:
-        print(prepare(held_out, tokenizer, limits, "eval")[1].text(found, row_numbers=50))
-    print(f"\n{found.lengths()}")
-    example = group_from_row(dataset[0], options.max_length)
-    print(f"\nRows count from 0. Row {example.row}, with scored tokens in [[ ]]:\n{marked_example(example, tokenizer)}")
-
-
-def score(options: argparse.Namespace) -> None:
-    from ..metrics.export import FORMATS, write_table
-
-    output = Path(options.output)
-    report = Path(options.report or output.with_suffix(".html"))
-    if output.suffix not in FORMATS or report == output:
-        raise ValueError(f"--output must end in one of {', '.join(FORMATS)}, and differ from --report.")
-    for path in (path for path in (output, report) if path.exists() and not options.overwrite):
-        raise FileExistsError(f"{path} exists. Choose another name, or add --overwrite.")
-    dataset = _load(options.dataset_name, options.split, options.dataset_config, options)
-    if options.eval_fraction is not None:
-        _, dataset = _held_out(dataset, options)
-
-    with _importing():
-        from ..metrics.report import write_report
-        from ..metrics.table import SCORE_COLUMNS, table_metrics
-        from ..scoring import score_pairs
-
-    if missing := set(options.by or []) - {*dataset.column_names, *SCORE_COLUMNS}:
-        raise ValueError(f"--by names {sorted(missing)}, and the data has the columns {dataset.column_names}.")
-    model = options.model_name_or_path
-    table = score_pairs(model, options.ref_model, dataset, options.beta, max_length=options.max_length or "run")
-    write_table(table, output)
-    write_report(table, report, model if Path(model).is_dir() else None, options.by)
-    found = table_metrics({name: table.data.column(name).to_numpy() for name in SCORE_COLUMNS})
-    print(
-        f"{len(table):,} pairs, accuracy {found['accuracy']:.3f} (95% interval {found['accuracy_low']:.3f} to "
-        f"{found['accuracy_high']:.3f}). Wrote {output} and {report}"
-    )

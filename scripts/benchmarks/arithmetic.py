@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from trl_dpo_ext.compat.wrappers import language_model
 from trl_dpo_ext.data.groups import group_from_row
-from trl_dpo_ext.models.families import backbone, language_model
+from trl_dpo_ext.models.families import backbone
 from trl_dpo_ext.tree.build import build_tree, find_targets
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .families import language_model
+from .wrappers import language_model
 
 _ADDED_BY_ACCELERATE = ("forward", "_original_forward", "_is_accelerate_prepared")
 _ADDED_BY_CHECKPOINTING = ("gradient_checkpointing", "_gradient_checkpointing_func")

@@ -1,6 +1,6 @@
 """Time stock TRL and trl_dpo_ext on the same batches, each in a process of its own.
 
-    python scripts/benchmark.py HuggingFaceTB/SmolLM2-135M-Instruct pairs.jsonl [more.jsonl ...]
+    python scripts/benchmarks/benchmark.py HuggingFaceTB/SmolLM2-135M-Instruct pairs.jsonl [more.jsonl ...]
 
 The clock runs from building the trainer to the end of the job, so it covers tokenization and the reference pass.
 "GFLOP/s" is the device's matmul rate just after the row, which shows whether a shared machine changed its speed.

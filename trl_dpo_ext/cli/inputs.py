@@ -1,0 +1,47 @@
+"""What the commands share. Each imports only what it needs: `check` should not wait for a trainer."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from datasets import Dataset
+
+from ..data.load import hold_out, load_preferences
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """The libraries make millions of lasting objects, which the collector would walk again and again, and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _couples(words: list[str], form: str) -> list[list[str]]:
+    if malformed := [word for word in words if "=" not in word]:
+        raise ValueError(f"{form}, and got {malformed}.")
+    return [word.split("=", 1) for word in words]
+
+
+def load_rows(name: str, split: str, config: str | None, own: Any) -> Any:
+    """In a YAML config, both options may be mappings, as in Python."""
+    columns, verdicts = own.columns or {}, own.verdicts or {}
+    if isinstance(columns, list):
+        columns = dict(_couples(columns, "--columns takes OURS=YOURS, such as chosen=best"))
+    if isinstance(verdicts, list):  # With the value first, -1 would be taken for a flag.
+        verdicts = {
+            value: meaning for meaning, value in _couples(verdicts, "--verdicts takes MEANING=VALUE, such as first=A")
+        }
+    return load_preferences(name, columns, split, config, chat=own.chat, verdicts=verdicts)
+
+
+def split_off(dataset: Any, own: Any) -> tuple[Any, Any]:
+    if getattr(own, "eval_dataset_name", None):
+        raise ValueError("--eval_fraction and --eval_dataset_name both give held-out data. Leave one out.")
+    if not isinstance(dataset, Dataset):
+        raise ValueError("--eval_fraction cannot split a stream. Give --eval_dataset_name.")
+    return hold_out(dataset, own.eval_fraction)
