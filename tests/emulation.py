@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so before TRL is imported.
 
 from trl_dpo_ext.engine import kernels
-from trl_dpo_ext.tree.attention import AttentionKernels
+from trl_dpo_ext.tree.index import AttentionKernels
 
 AMPERE = kernels.Kernels(AttentionKernels(flash=True, efficient=True), triton_head=True, split_products=True)
 TURING = kernels.Kernels(AttentionKernels(efficient=True), triton_head=True, bf16=False)

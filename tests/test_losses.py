@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 
 from trl_dpo_ext import DPOTrainer, PairLogps
-from trl_dpo_ext.losses import LOSSES, SMOOTHED, Comparison
+from trl_dpo_ext.losses import LOSSES, Comparison
 
 TRL_LOSSES = sorted(set(LOSSES) - {"plackett_luce"})
 
@@ -29,19 +29,19 @@ def comparison(chosen, rejected, details=None, **settings):
     ],
 )
 def test_hand_worked_values_at_a_margin_of_a_fifth(name, smoothing, expected):
-    loss = LOSSES[name](comparison([1.0], [-1.0], label_smoothing=smoothing))
+    loss = LOSSES[name].function(comparison([1.0], [-1.0], label_smoothing=smoothing))
     assert loss.item() == pytest.approx(expected, abs=2e-6)
 
 
 def test_discopop_is_finite_far_on_the_wrong_side():
-    assert LOSSES["discopop"](comparison([-1000.0], [0.0])).item() == pytest.approx(100)
+    assert LOSSES["discopop"].function(comparison([-1000.0], [0.0])).item() == pytest.approx(100)
 
 
 @pytest.mark.parametrize("name", TRL_LOSSES)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_every_loss_matches_trl(name, weighted):
     policy = tiny.model()
-    smoothing = 0.1 if name in SMOOTHED - {"sigmoid", "sigmoid_norm"} else 0.0
+    smoothing = 0.1 if LOSSES[name].takes_smoothing and "sigmoid" not in name else 0.0
     options = {"loss_type": name, "label_smoothing": smoothing, "use_weighting": weighted}
     if weighted and name.startswith("aot"):
         with pytest.raises(NotImplementedError, match="WPO"):
@@ -101,7 +101,7 @@ def test_a_loss_of_ones_own_keeps_the_tree():
 def test_plackett_luce_by_hand():
     # Rewards 2, 1 and 0, in the order of the ranking.
     details = {"new_winner": torch.tensor([True, False, True]), "row_share": torch.full((3,), 1 / 3)}
-    losses = LOSSES["plackett_luce"](comparison([2.0, 2.0, 1.0], [1.0, 0.0, 0.0], details, beta=1.0))
+    losses = LOSSES["plackett_luce"].function(comparison([2.0, 2.0, 1.0], [1.0, 0.0, 0.0], details, beta=1.0))
     expected = -math.log(math.e**2 / (math.e**2 + math.e + 1) * math.e / (math.e + 1))
     assert losses.mean().item() == pytest.approx(expected, abs=1e-6)
 

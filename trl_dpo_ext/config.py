@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from transformers.utils import is_torch_xla_available
 
 from .engine import kernels
 from .legacy import refuse_old_options
-from .losses import DIVERGENCES, LOSSES, SMOOTHED
+from .losses import DIVERGENCES, LOSSES
 from .notices import notify
 
 REF_SHARDINGS = ("zero3", "offload", "none")
@@ -48,7 +49,7 @@ class DPOConfig(trl.DPOConfig):
         },
     )
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
         refuse_old_options(kwargs.keys() - {option.name for option in fields(cls)})
         return super().__new__(cls)
 
@@ -70,12 +71,12 @@ class DPOConfig(trl.DPOConfig):
             deepspeed.init_distributed("gloo")  # Accelerate does this only on GPUs, and sharded loading needs it.
 
 
-def option(args: Any, name: str) -> Any:
+def option(args: trl.DPOConfig, name: str) -> Any:
     """One of our options, which a plain `trl.DPOConfig` leaves at its default."""
     return getattr(args, name, getattr(DPOConfig, name))
 
 
-def avoid_emulated_bf16(args: Any) -> None:
+def avoid_emulated_bf16(args: trl.DPOConfig) -> None:
     """On a GPU without bf16, such as a T4 or a V100, train in fp16."""
     device = None if args.use_cpu else torch.accelerator.current_accelerator(check_available=True)
     if device is None or args.fp16 or args.bf16 is False or kernels.offered_by(device).bf16:
@@ -84,13 +85,13 @@ def avoid_emulated_bf16(args: Any) -> None:
     args.bf16, args.fp16, args.mixed_precision = False, True, "fp16"
 
 
-def _one_of(name: str, value: str, known: Any) -> None:
+def _one_of(name: str, value: str, known: Collection[str]) -> None:
     if value not in known:
         hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(str(value), known, 1))
         raise ValueError(f"Unknown `{name}` {value!r}.{hint} The choices are {sorted(known)}.")
 
 
-def validate(args: Any, own_loss: bool) -> None:
+def validate(args: trl.DPOConfig, own_loss: bool) -> None:
     """Refuse settings that are wrong or would be ignored. `own_loss`: a subclass may give options its own meaning."""
     names = args.loss_type
     for name in names:
@@ -116,10 +117,11 @@ def validate(args: Any, own_loss: bool) -> None:
     for name, (holds, remedy) in rules.items():
         if not holds:
             raise ValueError(f"`{name}` is {getattr(args, name)!r}, but must {remedy}.")
-    if args.label_smoothing and SMOOTHED.isdisjoint(names) and not own_loss:
-        raise ValueError(f"`label_smoothing` has no meaning for {names}. Remove it, or use one of {sorted(SMOOTHED)}.")
-    if "plackett_luce" in names and args.ld_alpha is not None:
-        raise ValueError("`ld_alpha` is defined for pairs, and 'plackett_luce' compares whole rankings. Remove one.")
+    smoothed = sorted(name for name, spec in LOSSES.items() if spec.takes_smoothing)
+    if args.label_smoothing and set(smoothed).isdisjoint(names) and not own_loss:
+        raise ValueError(f"`label_smoothing` has no meaning for {names}. Remove it, or use one of {smoothed}.")
+    for name in (name for name in names if LOSSES[name].compares_rankings and args.ld_alpha is not None):
+        raise ValueError(f"`ld_alpha` is defined for pairs, and {name!r} compares whole rankings. Remove one.")
     if args.sync_ref_model and args.precompute_ref_log_probs:
         raise ValueError("`sync_ref_model` would make the scores of `precompute_ref_log_probs` stale. Turn one off.")
     if args.greater_is_better and (args.metric_for_best_model or "").endswith(LOWER_IS_BETTER):
@@ -133,11 +135,11 @@ def validate(args: Any, own_loss: bool) -> None:
     args.accelerator_config.dispatch_batches = False
 
 
-def note_idle_options(args: Any, tree: bool) -> None:
-    """Say which of the user's options have nothing to act on."""
+def note_idle_options(args: trl.DPOConfig, tree: bool, padding: int | str | None) -> None:
+    """Say which options have nothing to act on. `padding` is `pad_to_multiple_of` as the user gave it."""
     idle = {
         "fp16": (args.fp16 and args.device.type == "cpu" and not args.deepspeed_plugin, "this runs on the CPU"),
-        "pad_to_multiple_of": (tree and args.pad_to_multiple_of not in (None, "auto"), "the tree has no padding"),
+        "pad_to_multiple_of": (tree and padding not in (None, "auto"), "the tree has no padding"),
         "padding_free": (args.padding_free and not tree, "this model needs the padded layout"),
         "precompute_ref_batch_size": (args.precompute_ref_batch_size, "rows are regrouped into packs"),
         "f_alpha_divergence_coef": (

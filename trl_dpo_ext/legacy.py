@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Iterable
 
+from .compat.trl import LOSS_METHOD, PRECOMPUTE_METHOD
+
 _TO_CONFIG = ("beta", "loss_type", "label_smoothing", "max_length", "truncation_mode", "disable_dropout")
 _TO_CONFIG_TOO = ("precompute_ref_log_probs", "dataset_num_proc", "model_init_kwargs")
 _CUT = "set `max_length`, which cuts prompt and answer together, or shorten the texts beforehand"
@@ -25,12 +27,12 @@ _TOKENS = "give rows that hold `prompt_ids`, `chosen_ids` and `rejected_ids`"
 _FORWARD = "override `concatenated_forward(model, batch)`"
 OLD_HOOKS = {
     **dict.fromkeys(
-        ("get_batch_loss_metrics", "_compute_loss"), "override `dpo_loss(policy, reference)` or `compute_loss`"
+        ("get_batch_loss_metrics", LOSS_METHOD), "override `dpo_loss(policy, reference)` or `compute_loss`"
     ),
     **dict.fromkeys(("concatenated_inputs", "get_batch_logps"), _FORWARD),
     **dict.fromkeys(("tokenize_row", "process_row", "build_tokenized_answer"), _TOKENS),
     **dict.fromkeys(
-        ("compute_ref_log_probs", "compute_reference_log_probs", "_precompute_ref_logps", "null_ref_context"),
+        ("compute_ref_log_probs", "compute_reference_log_probs", PRECOMPUTE_METHOD, "null_ref_context"),
         "pass a `ref_model`, or give the columns `ref_chosen_logps` and `ref_rejected_logps`",
     ),
     "generate_from_model_and_ref": "add `trl_dpo_ext.SampleAnswersCallback`",

@@ -55,75 +55,119 @@ class Comparison:
         return self.beta * DIVERGENCES[self.divergence](logratio, self.alpha)
 
 
+Loss = Callable[[Comparison], Tensor]
+
+
+@dataclass(frozen=True)
+class LossSpec:
+    """A loss, and what the trainer has to know of it."""
+
+    function: Loss
+    takes_smoothing: bool = False
+    couples_pairs: bool = False  # A pair's loss depends on the others in its micro-batch, which must stay together.
+    token_mean: bool = False  # It is a mean over the tokens of the step, and not over its pairs.
+    compares_rankings: bool = False
+
+
+LOSSES: dict[str, LossSpec] = {}
+
+
+def loss_type(**traits: bool) -> Callable[[Loss], Loss]:
+    """Makes a function a `loss_type` of its own name. `traits` are those of `LossSpec`."""
+
+    def enter(function: Loss) -> Loss:
+        LOSSES[function.__name__] = LossSpec(function, **traits)
+        return function
+
+    return enter
+
+
+@loss_type(takes_smoothing=True)
+def sigmoid(c: Comparison) -> Tensor:
+    """DPO (arXiv 2305.18290), equation 7. With smoothing, conservative DPO.
+
+    -log sigmoid(beta * log(policy / reference)(chosen) - beta * log(policy / reference)(rejected))
+    """
+    return bradley_terry(c.chosen - c.rejected, c.label_smoothing)
+
+
 def bradley_terry(margin: Tensor, smoothing: float) -> Tensor:
     """Cross-entropy of sigmoid(margin) against a label that is wrong with probability `smoothing`."""
     loss = -logsigmoid(margin)
     return (1 - smoothing) * loss - smoothing * logsigmoid(-margin) if smoothing else loss
 
 
-def sigmoid(c: Comparison) -> Tensor:
-    """DPO (arXiv 2305.18290), equation 7: -log sigmoid(margin). With smoothing, conservative DPO."""
-    return bradley_terry(c.margin, c.label_smoothing)
-
-
+@loss_type(takes_smoothing=True)
 def sigmoid_norm(c: Comparison) -> Tensor:
     return bradley_terry(c.margin_per_token, c.label_smoothing)
 
 
+@loss_type()
 def hinge(c: Comparison) -> Tensor:
     return torch.relu(1 - c.margin)
 
 
+@loss_type()
 def ipo(c: Comparison) -> Tensor:
     """IPO (arXiv 2310.12036), equation 17, on log-ratios per token."""
     return ((c.margin_per_token - 0.5) / c.beta) ** 2
 
 
+@loss_type(takes_smoothing=True)
 def exo_pair(c: Comparison) -> Tensor:
     """EXO (arXiv 2402.00856), equation 16: the KL from the policy's preference to the smoothed label."""
     wins, loses = logsigmoid(c.margin), logsigmoid(-c.margin)
     return wins.exp() * (wins - math.log1p(-c.label_smoothing)) + loses.exp() * (loses - math.log(c.label_smoothing))
 
 
+@loss_type()
 def nca_pair(c: Comparison) -> Tensor:
     return -logsigmoid(c.chosen) - (logsigmoid(-c.chosen) + logsigmoid(-c.rejected)) / 2
 
 
+@loss_type(takes_smoothing=True)
 def robust(c: Comparison) -> Tensor:
     """Unbiased when labels are flipped with probability `label_smoothing`."""
     flipped = c.label_smoothing
     return (flipped * logsigmoid(-c.margin) - (1 - flipped) * logsigmoid(c.margin)) / (1 - 2 * flipped)
 
 
+@loss_type()
 def bco_pair(c: Comparison) -> Tensor:
     return -logsigmoid(c.chosen) - logsigmoid(-c.rejected)
 
 
+@loss_type()
 def sppo_hard(c: Comparison) -> Tensor:
     """SPPO (arXiv 2405.00675), equation 4.7, with win probabilities of 1 and 0."""
     return ((c.chosen - 0.5) ** 2 + (c.rejected + 0.5) ** 2) / c.beta**2
 
 
+@loss_type(takes_smoothing=True, couples_pairs=True)
 def aot(c: Comparison) -> Tensor:
     """Compares the policy's and the reference's margins quantile by quantile."""
     policy, reference = ((x.chosen_logps - x.rejected_logps).sort().values for x in (c.policy, c.reference))
     return bradley_terry(c.beta * (policy - reference), c.label_smoothing)
 
 
+@loss_type(takes_smoothing=True, couples_pairs=True)
 def aot_unpaired(c: Comparison) -> Tensor:
     return bradley_terry(c.chosen.sort().values - c.rejected.sort().values, c.label_smoothing)
 
 
+@loss_type()
 def apo_zero(c: Comparison) -> Tensor:
     """APO (arXiv 2408.06266), equation 7."""
     return torch.sigmoid(-c.chosen) + torch.sigmoid(c.rejected)
 
 
+@loss_type()
 def apo_down(c: Comparison) -> Tensor:
     """APO (arXiv 2408.06266), equation 8."""
     return torch.sigmoid(c.chosen) + torch.sigmoid(-c.margin)
 
 
+@loss_type()
 def discopop(c: Comparison) -> Tensor:
     """DiscoPOP (arXiv 2406.08414), equation 5."""
     blend = c.margin / c.tau
@@ -131,11 +175,13 @@ def discopop(c: Comparison) -> Tensor:
     return -torch.sigmoid(-blend) * logsigmoid(c.margin) + torch.exp(logsigmoid(blend) - c.margin)
 
 
+@loss_type(token_mean=True)
 def sft(c: Comparison) -> Tensor:
     """Scaled so that the mean over a step's pairs is the mean over its chosen tokens."""
     return c.policy.details["chosen_nll"] / c.policy.details["mean_chosen_length"]
 
 
+@loss_type(takes_smoothing=True)
 def udpo(c: Comparison) -> Tensor:
     """UDPO (arXiv 2607.03248), equation 14, scaled to a largest slope of 1."""
     odds = c.label_smoothing / (1 - c.label_smoothing)
@@ -145,6 +191,7 @@ def udpo(c: Comparison) -> Tensor:
     return -scale * torch.logaddexp(logsigmoid(c.margin), math.log(odds) + logsigmoid(-c.margin))
 
 
+@loss_type(compares_rankings=True)
 def plackett_luce(c: Comparison) -> Tensor:
     """DPO's Plackett-Luce loss (appendix A.3): each answer against all that rank below it, summed over the row.
 
@@ -158,27 +205,16 @@ def plackett_luce(c: Comparison) -> Tensor:
     return terms[winner] / share_of_row[winner].clamp(min=1e-9)
 
 
-LOSSES: dict[str, Callable[[Comparison], Tensor]] = {
-    loss.__name__: loss
-    for loss in (
-        sigmoid, sigmoid_norm, hinge, ipo, exo_pair, nca_pair, robust, bco_pair, sppo_hard, aot, aot_unpaired, apo_zero,
-        apo_down, discopop, sft, udpo, plackett_luce,
-    )
-}  # fmt: skip
-SMOOTHED = frozenset({"sigmoid", "sigmoid_norm", "exo_pair", "robust", "aot", "aot_unpaired", "udpo"})
-
-
 def couples_pairs(names: list[str], weighted: bool) -> bool:
-    """Whether a pair's loss depends on the others in its micro-batch, which must then stay together."""
-    return "aot" in names or "aot_unpaired" in names or (weighted and "sft" in names)
+    return any(LOSSES[name].couples_pairs or (weighted and LOSSES[name].token_mean) for name in names)
 
 
 def mixed_loss(c: Comparison, names: list[str], weights: list[float], weighted: bool) -> Tensor:
     """The weighted sum of the named losses. `weighted` turns on WPO."""
     terms = []
     for name, weight in zip(names, weights, strict=True):
-        loss = LOSSES[name](c)
-        if weighted and name == "sft":  # In TRL each pair's weight applies to the batch's token mean.
+        loss = LOSSES[name].function(c)
+        if weighted and LOSSES[name].token_mean:  # In TRL each pair's weight applies to the batch's token mean.
             loss = mean_over_rows(loss, c.policy)
         terms.append(weight * loss * c.policy.details["wpo_weight"] if weighted else weight * loss)
     return torch.stack(terms).sum(0)

@@ -3,22 +3,25 @@
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
+import trl
 from datasets import Dataset
-from transformers import GenerationConfig, TrainerCallback
+from transformers import GenerationConfig, GenerationMixin, TrainerCallback, TrainerState
 
 from .compat.patch import attributes, evaluating
 from .compat.wrappers import language_model
 from .data.tokenize import encode, tokenizer_of
+from .data.turns import Text
 from .metrics.table import SAMPLES_FILE
 from .parallel.shards import is_partitioned
+from .types import Model, Options
 
 
 def sample_tokens(
-    model: Any, prompts: Sequence[np.ndarray], pad_token_id: int, ends: list[int], max_new_tokens: int
+    model: Model, prompts: Sequence[np.ndarray], pad_token_id: int, ends: list[int], max_new_tokens: int
 ) -> list[list[int]]:
     """One answer to each prompt, with its end token, from the model's own distribution: no top-k, top-p or penalty."""
     width = max(map(len, prompts))
@@ -29,7 +32,9 @@ def sample_tokens(
     )
     sharded = any(map(is_partitioned, model.parameters())) and torch.distributed.get_world_size() > 1
     with attributes(language_model(model), generation_config=config):  # Or its own settings would fill the gaps.
-        output = model.generate(input_ids=ids, attention_mask=mask, use_cache=True, synced_gpus=sharded or None)
+        output = cast(GenerationMixin, model).generate(
+            input_ids=ids, attention_mask=mask, use_cache=True, synced_gpus=sharded or None
+        )
     answers = output[:, width:].tolist()
     return [answer[: next((i + 1 for i, token in enumerate(answer) if token in ends), None)] for answer in answers]
 
@@ -51,16 +56,16 @@ class SampleAnswersCallback(TrainerCallback):
 
     def __init__(
         self,
-        trainer: Any,
-        prompts: Sequence[Any],
-        reward_fn: Callable[[list[Any], list[str]], Sequence[float]] | None = None,
+        trainer: trl.DPOTrainer,
+        prompts: Sequence[Text],
+        reward_fn: Callable[[list[Text], list[str]], Sequence[float]] | None = None,
         max_new_tokens: int = 64,
         batch_size: int = 16,
         show: int = 2,
     ) -> None:
         self.trainer, self.prompts, self.reward_fn = trainer, list(prompts), reward_fn
         self.max_new_tokens, self.batch_size, self.show = max_new_tokens, batch_size, show
-        self.history: list[dict[str, Any]] = []
+        self.history: list[Options] = []
         self._tokens = [encode(trainer.processing_class, [prompt], as_prompt=True)[0] for prompt in self.prompts]
         if not self._tokens or not min(map(len, self._tokens)):
             raise ValueError("`prompts` must hold at least one prompt, and no empty one.")
@@ -71,16 +76,18 @@ class SampleAnswersCallback(TrainerCallback):
                 f"`max_length` ({limit}). Raise that, or lower `max_new_tokens`."
             )
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
+    def on_evaluate(
+        self, args: trl.DPOConfig, state: TrainerState, control: object, metrics: dict[str, float], **_: object
+    ) -> None:
         metrics.update(self._sample(args, state))
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: trl.DPOConfig, state: TrainerState, control: object, **_: object) -> None:
         if args.eval_strategy == "no" and not (self.history and self.history[-1]["step"] == state.global_step):
             self._sample(args, state)
 
     on_save = on_train_end = on_train_begin
 
-    def _write(self, file: Path, step: int, rows: list[dict[str, Any]]) -> None:
+    def _write(self, file: Path, step: int, rows: list[Options]) -> None:
         """Answers from this step or a later one are from a run that this one resumes or replaces."""
         lines = file.read_text(encoding="utf-8").split("\n") if file.exists() else []
         kept = [line for line in lines if line and json.loads(line)["step"] < step]
@@ -89,7 +96,7 @@ class SampleAnswersCallback(TrainerCallback):
         new.write_text("".join(f"{line}\n" for line in [*kept, *map(json.dumps, rows)]), encoding="utf-8")
         new.replace(file)
 
-    def _sample(self, args: Any, state: Any) -> dict[str, float]:
+    def _sample(self, args: trl.DPOConfig, state: TrainerState) -> dict[str, float]:
         model, tokenizer = self.trainer.model, tokenizer_of(self.trainer.processing_class)
         own_ends = np.ravel(model.generation_config.eos_token_id).tolist()
         ends = [token for token in dict.fromkeys([tokenizer.eos_token_id, *own_ends]) if token is not None]

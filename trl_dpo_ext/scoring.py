@@ -1,14 +1,14 @@
 """The score table: one row for each pair, beside the user's own columns."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset, concatenate_datasets
+from torch.nn import Module
 from tqdm.auto import tqdm
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
@@ -18,6 +18,7 @@ from .data.collate import REFERENCE_KEYS, PackCollator
 from .data.load import load_preferences
 from .data.prepare import first_row, prepare
 from .data.tokenize import tokenizer_of
+from .data.turns import Row
 from .engine.allocator import reusing_memory
 from .engine.choices import build_scorer, use_tree, why_shape_matters
 from .engine.memory import scoring_budget
@@ -30,15 +31,15 @@ from .models.load import is_adapter, load_on, load_tokenizer, prepare_model
 from .notices import notify
 from .parallel.ranks import Ranks
 from .reference import runs
-from .reference.models import EarlierAdapter, SeparateModel
+from .reference.models import EarlierAdapter, SeparateModel, Source
 from .reference.scores import Reference, check_vocabulary, reference_logps
 from .reference.store import store_folder
-from .types import Pack
+from .types import Model, Options, Pack, Processor, Rows
 
-DEFAULTS: dict[str, Any] = {"beta": 0.1, "max_length": 1024, "truncation_mode": "keep_start", "ld_alpha": None}
+DEFAULTS: Options = {"beta": 0.1, "max_length": 1024, "truncation_mode": "keep_start", "ld_alpha": None}
 
 
-def as_table(dataset: Any) -> Any:
+def as_table(dataset: Rows) -> Dataset:
     return Dataset.from_list(list(dataset)) if isinstance(dataset, IterableDataset | list) else dataset
 
 
@@ -54,7 +55,7 @@ def note_unscored(check: DataCheck) -> None:
 
 @torch.no_grad()
 def score_plans(
-    plans: Iterable[Plan], model: Any, forward: Callable[[Any, Pack], PairLogps], reference: Reference, bar: Any
+    plans: Iterable[Plan], model: Module, forward: Callable[[Module, Pack], PairLogps], reference: Reference, bar: tqdm
 ) -> Scored:
     records = Records()
     with evaluating(model), reusing_memory(reference.scorer.device), bar:
@@ -82,7 +83,7 @@ def score_table(columns: dict[str, np.ndarray], dataset: Dataset) -> Dataset:
     return concatenate_datasets([Dataset.from_dict(columns), own], axis=1)
 
 
-def _load(model: Any, device: torch.device | None, origin: runs.Origin | None = None) -> Any:
+def _load(model: str | Path | Model, device: torch.device | None, origin: runs.Origin | None = None) -> Model:
     if isinstance(model, str | Path):
         options = origin.options(device) if origin else {"dtype": "auto", "device_map": None}
         if not origin and (device is None or device.type == "cpu"):
@@ -94,7 +95,7 @@ def _load(model: Any, device: torch.device | None, origin: runs.Origin | None = 
     return model
 
 
-def _base_of(policy: Any) -> SeparateModel | EarlierAdapter:
+def _base_of(policy: Model) -> Source:
     """The reference of an adapter of which no run is known."""
     if not is_peft_model(policy):
         raise ValueError(
@@ -112,26 +113,23 @@ def _base_of(policy: Any) -> SeparateModel | EarlierAdapter:
     return SeparateModel(_load(origin.name, policy.device, origin), owned=False)
 
 
-def _reference_source(policy: Any, ref_model: Any, run: runs.Run | None) -> SeparateModel | EarlierAdapter:
+def _reference_source(policy: Model, ref_model: str | Path | Model | None, run: runs.Run | None) -> Source:
     if ref_model is not None:
-        # The run's own reference is loaded as it was then, which may be quantized.
-        own = (
-            run
-            and isinstance(ref_model, str | Path)
-            and run.reference.name in (str(ref_model), str(Path(ref_model).resolve()))
-        )
-        origin = run.reference if run and own and not is_adapter(ref_model) else None
+        origin = None
+        if run and isinstance(ref_model, str | Path) and not is_adapter(ref_model):
+            # The run's own reference is loaded as it was then, which may be quantized.
+            origin = run.reference if run.reference.name in (str(ref_model), str(Path(ref_model).resolve())) else None
         return SeparateModel(_load(ref_model, policy.device, origin), owned=False)
     return runs.find_reference(run, policy) if run else _base_of(policy)
 
 
 def score_pairs(
-    model: Any,
-    ref_model: Any,
-    dataset: Any,
+    model: str | Path | Model,
+    ref_model: str | Path | Model | None,
+    dataset: Rows | list[Row] | str | Path,
     beta: float | None = None,
     *,
-    processing_class: Any = None,
+    processing_class: Processor | None = None,
     max_length: int | None | Literal["run"] = "run",
     ref_store: str | None = None,
 ) -> Dataset:
@@ -171,17 +169,16 @@ def score_pairs(
     note_unscored(check)
 
     pad_token_id = tokenizer_of(processor).pad_token_id or 0
-    scorer = build_scorer(models, policy.device, use_tree(models, limit), pad_token_id)
-    scorer = replace(scorer, ld_alpha=settings["ld_alpha"])
+    scorer = build_scorer(models, policy.device, use_tree(models, limit), pad_token_id, settings["ld_alpha"])
     fixed_shape = why_shape_matters(models, limit) is not None
     reference = Reference(source, scorer, Ranks(), store_folder(ref_store), reusable=not fixed_shape)
     # With split products, fp32 weights gain speed from it too.
-    if scorer.kernels.split_products or any(scorer.coarsest_dtype(each) != torch.float32 for each in models):
+    if scorer.precision.split_products or scorer.precision.rounds(*models):
         reference = reference.in_fp32(policy)
         scorer = reference.scorer
     collate = PackCollator(DataCollatorForPreference(pad_token_id, limit, truncation_mode=settings["truncation_mode"]))
-    loader = RowLoader(prepared, Ranks(), batch_size=1 if fixed_shape else 8, collate_fn=collate)
+    loader = RowLoader(prepared, Ranks(), collate, batch_size=1 if fixed_shape else 8)
     plans = read_plans(loader, Ranks(), scoring_budget(policy.device, scorer.tree), keep_batches=fixed_shape)
     bar = tqdm(total=len(prepared), desc="Scoring", unit="row")
     scored = score_plans(plans, policy, lambda model, pack: scorer(model, pack, details=False), reference, bar)
-    return score_table(scored.table(beta, scorer.token_noise(*models)), dataset)
+    return score_table(scored.table(beta, scorer.precision.token_noise(*models)), dataset)

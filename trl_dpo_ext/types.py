@@ -1,12 +1,29 @@
-"""Groups and packs: the units that everything after tokenization works on."""
+"""The types that all layers share. Groups and packs are what everything after tokenization works on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
+from datasets import Dataset, IterableDataset
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+if TYPE_CHECKING:
+    from peft import PeftConfig, PeftModel
+    from transformers import PreTrainedModel
+
+    AdapterConfig = PeftConfig
+    Model = PreTrainedModel | PeftModel  # As a user has it. Inside DDP or DeepSpeed, it is a mere `Module`.
+else:  # PEFT is optional.
+    AdapterConfig = PeftModel = Model = object
+
+Rows = Dataset | IterableDataset
+Processor = PreTrainedTokenizerBase | ProcessorMixin
+Batch = dict[str, Any]  # A collator's tensors by name. Ours also hold their `Pack`, as "pack".
+Collator = Callable[[list[Batch]], Batch]
+Options = dict[str, Any]  # Keyword arguments, or settings as JSON holds them.
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -59,9 +76,9 @@ class Pack:
     """The groups of one forward pass."""
 
     groups: list[Group]
-    tensors: dict[str, Any] = field(default_factory=dict)  # The collator's output, if this is a whole micro-batch.
-    verbatim: bool = False  # The model must get `tensors` as they are: they hold more than the groups do.
-    separable: bool = False  # Verbatim, but each line of `tensors` has one image, so lines can be taken apart.
+    tensors: Batch = field(default_factory=dict)  # The collator's output, if this is a whole micro-batch.
+    as_collated: bool = False  # The model must get `tensors` as they are: they hold more than the groups do.
+    separable: bool = False  # As collated, but each line of `tensors` has one image, so lines can be taken apart.
     mean_chosen_length: float | None = None  # Over the optimizer step, so that "sft" is a token mean of the step.
     recomputed: int = 0  # How many layers run again in the backward pass, to save memory.
 
@@ -69,5 +86,5 @@ class Pack:
     def rows(self) -> int:
         return sum(not group.filler for group in self.groups)
 
-    def as_batch(self) -> dict[str, Any]:
+    def as_batch(self) -> Batch:
         return {**self.tensors, "pack": self}

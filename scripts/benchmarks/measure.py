@@ -30,6 +30,7 @@ from trl_dpo_ext.data.groups import group_from_row, ranked_pairs
 from trl_dpo_ext.data.prepare import Limits, prepare
 from trl_dpo_ext.engine.memory import CPU_TARGET
 from trl_dpo_ext.engine.packing import Budget, regroup, size
+from trl_dpo_ext.engine.precision import Precision
 from trl_dpo_ext.engine.scorer import Scorer
 from trl_dpo_ext.metrics.records import Records
 from trl_dpo_ext.metrics.table import SCORE_COLUMNS
@@ -181,8 +182,8 @@ def noise(data: str) -> None:
     """How far a margin moves, over the root of its tokens, when the same model scores the pair in another layout."""
     groups, model = groups_of(data)[:8], AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     for dtype in (None, torch.float16, torch.bfloat16):
-        together = Scorer(CPU, True, 0, dtype)(model, Pack(groups))
-        alone = [Scorer(CPU, False, 0, dtype)(model, Pack([group])) for group in groups]
+        together = Scorer(Precision(CPU, dtype), True)(model, Pack(groups))
+        alone = [Scorer(Precision(CPU, dtype), False)(model, Pack([group])) for group in groups]
         gaps = (
             together.chosen_logps
             - together.rejected_logps

@@ -14,6 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from trl_dpo_ext.data.groups import group_from_row
 from trl_dpo_ext.engine import memory
+from trl_dpo_ext.engine.head import LanguageHead
+from trl_dpo_ext.engine.precision import Precision
 from trl_dpo_ext.engine.scorer import Scorer
 from trl_dpo_ext.parallel.ranks import Ranks
 from trl_dpo_ext.trainers.planner import Planner
@@ -74,7 +76,8 @@ def simulate(patch, shape, dtype, adapter, copies, batch, sharding=memory.Shardi
     # Triton's kernels allocate nothing, and a GPU sums products into fp32 without a copy.
     for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):
         patch.setattr(f"trl.kernels.chunked_logprob.{name}", lambda *_, **__: None)
-    scorer = Scorer(torch.device("cpu"), True, 0, None if sharding.stage else torch.bfloat16, kernels=emulation.AMPERE)
+    precision = Precision(torch.device("cpu"), None if sharding.stage else torch.bfloat16)
+    scorer = Scorer(precision, tree=True, head=LanguageHead(triton_on="cpu"), attention=emulation.AMPERE.attention)
     with FakeTensorMode(allow_non_fake_inputs=True):
         twins = {}
         for module in model.modules():
@@ -84,9 +87,9 @@ def simulate(patch, shape, dtype, adapter, copies, batch, sharding=memory.Shardi
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
         model.activation_checkpointing_enable()
-        with scorer.without_adapter_casts(model):
+        with precision.without_adapter_casts(model):
             planner = Planner(model, scorer, Ranks(), sharding, contextlib.nullcontext)
-            packs = planner.plan([batch], keep_batches=False).packs
+            packs = planner.plan([batch]).packs
             largest = max(packs, key=lambda pack: len(pack.groups))
             with Peak(model) as peak, planner.recomputing(largest):
                 for weight in (weight for weight in model.parameters() if weight.requires_grad):

@@ -38,6 +38,7 @@ def test_every_kernel_on_offer_passes_its_check(monkeypatch, caplog, dtype, widt
     assert kernels.settle(DEVICE, dtype, width) == kernels.offered_by(DEVICE), caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.TREE_FAMILIES)
 def test_a_step_in_bf16_is_as_close_to_fp32_as_trls(monkeypatch, flash_calls, family):
     emulation.emulate(monkeypatch, interpret=True)
@@ -54,6 +55,7 @@ def test_a_step_in_bf16_is_as_close_to_fp32_as_trls(monkeypatch, flash_calls, fa
     assert logs[0]["loss"] == pytest.approx(exact_logs[0]["loss"], abs=0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*tiny.TREE_FAMILIES, *tiny.PADDED_FAMILIES])
 def test_a_bf16_model_is_scored_as_in_fp32(gpu, family):
     models = [each.bfloat16() for each in (tiny.model(family), tiny.nudged(tiny.model(family)))]

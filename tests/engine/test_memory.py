@@ -15,6 +15,7 @@ CUDA = [torch.device("cuda", index) for index in range(2)]
 simulated = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="simulates a GPU")
 
 
+@pytest.mark.slow
 @simulated
 @pytest.mark.parametrize(
     ("shape", "dtype", "adapter", "copies", "sharding"),
@@ -33,12 +34,14 @@ def test_packs_fill_an_80_gb_card_and_do_not_overflow_it(monkeypatch, shape, dty
     assert 0.85 < peak < 1
 
 
+@pytest.mark.slow
 @simulated
 def test_8b_with_lora_in_fp32_recomputes_nothing_on_dialogue(monkeypatch):
     (pack,), peak = simulate(monkeypatch, "8B", torch.float32, "all-linear", 1, step_of(8, 150, 50))
     assert pack.recomputed == 0 and peak < 1
 
 
+@pytest.mark.slow
 @simulated
 def test_a_long_row_recomputes_only_the_layers_that_it_must(monkeypatch):
     (pack,), peak = simulate(monkeypatch, "8B", torch.float32, "all-linear", 1, step_of(1, 4000, 1000))

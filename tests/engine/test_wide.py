@@ -36,6 +36,7 @@ def test_what_meets_a_marked_tensor_stays_in_fp32():
         half.add_(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_margins_far_below_the_rounding_of_bf16_are_not_ties(either_device, dtype):
     reference = tiny.model().to(dtype)

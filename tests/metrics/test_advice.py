@@ -10,10 +10,12 @@ def warnings_of(caplog, chosen, rejected, **options):
     return [record.message for record in caplog.records if "warning:" in record.message]
 
 
+@pytest.mark.slow
 def test_a_healthy_run_prints_none(caplog):
     assert warnings_of(caplog, lambda i: "a" * (2 + i % 3), lambda i: "b" * 3, learning_rate=0.1) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chosen", "rejected", "options", "message"),
     [

@@ -77,6 +77,7 @@ def assert_one_set_of_numbers(model, config=None, reference=None, **options):
     assert expected[0]["ref_chosen_logps"] == pytest.approx(before, abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", sorted(METHODS))
 def test_each_method(base, method):
     assert_one_set_of_numbers(base, config_of(method))
@@ -98,6 +99,7 @@ def started(model, start):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", STARTS)
 def test_each_start_of_lora(base, start):
     assert_one_set_of_numbers(started(base, start))

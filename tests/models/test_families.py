@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import tiny
 import torch
@@ -6,9 +8,10 @@ from trl_dpo_ext.models import families
 
 
 def test_every_listed_family_is_tested():
-    assert set(tiny.TREE_FAMILIES) == families.TREE_FAMILIES
+    assert set(tiny.TREE_FAMILIES) == set(families.ON_THE_TREE.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*tiny.TREE_FAMILIES, *tiny.PADDED_FAMILIES])
 def test_family_matches_trl_and_its_own_forward(family, caplog):
     policy = tiny.model(family)
@@ -53,7 +56,7 @@ def test_rope_that_depends_on_the_batch(family, changes, max_length, caplog):
 def test_a_layer_that_bypasses_the_tree_is_caught():
     policy = tiny.model()
     attention = policy.model.layers[1].self_attn
-    attention.config = tiny.model().config
+    attention.config = types.SimpleNamespace(_attn_implementation="sdpa")
     with pytest.raises(RuntimeError, match="Only 1 of 2 layers"):
         tiny.build(policy).train()
 

@@ -244,6 +244,7 @@ def test_training_again_after_an_interruption_and_with_a_second_trainer():
     assert [ref() for ref in gone] == [None] * 3
 
 
+@pytest.mark.slow
 def test_torch_compile_gives_the_same_steps_and_stops_compiling():
     counts = []
 
@@ -271,7 +272,7 @@ def test_lora_under_autocast_skips_the_copy_to_fp32_and_gives_the_same_bits(monk
         return tiny.weights(policy), seen
 
     weights, seen = train()
-    monkeypatch.setattr("trl_dpo_ext.engine.scorer._is_plain_lora", lambda _: False)
+    monkeypatch.setattr("trl_dpo_ext.engine.precision._is_plain_lora", lambda _: False)
     expected, seen_with_casts = train()
     assert (seen, seen_with_casts) == ({torch.bfloat16}, {torch.float32})
     assert tiny.error(weights, expected) == 0

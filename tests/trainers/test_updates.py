@@ -55,6 +55,7 @@ def way(request, monkeypatch, gpu):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [False, True])
 def test_bf16_weights_reach_fp32s_margin(way, caplog, adapter):
     trainer = trained(stored_in_bf16(adapter), bf16=True)
@@ -76,6 +77,7 @@ def test_the_training_loss_follows_fp32s(gpu, dtype):
     assert isinstance(trainer.model.lm_head.weight, torch.nn.Parameter)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"optim": "adafactor"}, {"optim": "sgd", "learning_rate": 3e-4}], ids=str)
 def test_other_optimizers(way, options):
     assert outcome(trained(stored_in_bf16(), bf16=True, **options))[0] == pytest.approx(in_fp32(**options)[0], rel=0.1)
@@ -96,7 +98,8 @@ def test_half_weights_under_the_loss_scaler_of_fp16(way, monkeypatch, dtype):
     emulation.emulate(monkeypatch, emulation.TURING)
     trainer = tiny.build(tiny.model().to(dtype), fp16=True, optim="adamw_torch_fused", learning_rate=1e-3, max_steps=4)
     trainer.accelerator.scaler = torch.amp.GradScaler(tiny.DEVICE, 2.0**40, backoff_factor=2.0**-15)
-    trainer.accelerator.native_amp, trainer._scorer.autocast = True, torch.float16
+    trainer.accelerator.native_amp = True
+    vars(trainer._scorer.precision)["autocast"] = torch.float16
     before = tiny.weights(trainer.model)
     trainer.train()
     expected, _ = tiny.run(tiny.model().to(dtype).float(), optim="adamw_torch", learning_rate=1e-3, max_steps=2)

@@ -6,6 +6,7 @@ import tiny
 import torch
 
 from trl_dpo_ext.data.groups import group_from_row
+from trl_dpo_ext.engine.precision import Precision
 from trl_dpo_ext.engine.scorer import Scorer
 from trl_dpo_ext.tree.build import build_tree
 from trl_dpo_ext.types import Pack
@@ -42,7 +43,7 @@ def test_awkward_trees_match_one_sequence_at_a_time(seed):
     plain = torch.stack([torch.stack([tiny.one_logp(model, p, c), tiny.one_logp(model, p, r)]) for p, c, r in rows])
     seen = tiny.count_tokens(model)
     groups = [group_from_row({"prompt_ids": p, "chosen_ids": c, "rejected_ids": r}, None) for p, c, r in rows]
-    result = Scorer(model.device, True, 0)(model, Pack(groups))
+    result = Scorer(Precision(model.device), tree=True)(model, Pack(groups))
     fast = torch.stack([result.chosen_logps, result.rejected_logps], dim=1)
 
     torch.testing.assert_close(fast, plain, rtol=0, atol=5e-5)

@@ -1,13 +1,31 @@
 """What the commands share. Each imports only what it needs: `check` should not wait for a trainer."""
 
 import gc
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass, field
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 from ..data.load import hold_out, load_preferences
+
+
+@dataclass
+class DataArguments:
+    columns: list[str] | None = field(
+        default=None, metadata={"help": "Your column names, such as prompt=question chosen=best."}
+    )
+    verdicts: list[str] | None = field(
+        default=None, metadata={"help": "What the verdict column's values mean, such as first=A second=B tie=same."}
+    )
+    chat: bool = field(default=False, metadata={"help": "Make plain strings the turns of a chat."})
+    eval_fraction: float | None = field(
+        default=None, metadata={"help": "Hold out this part of --dataset_name, with no prompt on both sides."}
+    )
+    eval_dataset_name: str | None = field(
+        default=None, metadata={"help": "Held-out data, if it is not a split of --dataset_name."}
+    )
 
 
 @contextmanager
@@ -27,7 +45,7 @@ def _couples(words: list[str], form: str) -> list[list[str]]:
     return [word.split("=", 1) for word in words]
 
 
-def load_rows(name: str, split: str, config: str | None, own: Any) -> Any:
+def load_rows(name: str, split: str, config: str | None, own: DataArguments | Namespace) -> Dataset:
     """In a YAML config, both options may be mappings, as in Python."""
     columns, verdicts = own.columns or {}, own.verdicts or {}
     if isinstance(columns, list):
@@ -39,9 +57,9 @@ def load_rows(name: str, split: str, config: str | None, own: Any) -> Any:
     return load_preferences(name, columns, split, config, chat=own.chat, verdicts=verdicts)
 
 
-def split_off(dataset: Any, own: Any) -> tuple[Any, Any]:
+def split_off(dataset: Dataset | IterableDataset, own: DataArguments | Namespace) -> tuple[Dataset, Dataset]:
     if getattr(own, "eval_dataset_name", None):
         raise ValueError("--eval_fraction and --eval_dataset_name both give held-out data. Leave one out.")
     if not isinstance(dataset, Dataset):
         raise ValueError("--eval_fraction cannot split a stream. Give --eval_dataset_name.")
-    return hold_out(dataset, own.eval_fraction)
+    return hold_out(dataset, own.eval_fraction or 0.0)

@@ -3,9 +3,9 @@
 import re
 import shutil
 from pathlib import Path
-from typing import Any
 
-from transformers import TrainerCallback
+import trl
+from transformers import TrainerCallback, TrainerState
 
 from ..metrics.table import SAMPLES_FILE
 from ..models.load import base_of, is_adapter
@@ -17,7 +17,7 @@ _MODEL_FILE = re.compile(
 )
 
 
-def earlier_files(args: Any, inputs: list[str | None], overwrite: bool) -> tuple[list[Path], list[Path]]:
+def earlier_files(args: trl.DPOConfig, inputs: list[str | None], overwrite: bool) -> tuple[list[Path], list[Path]]:
     """The checkpoints and the model that this run is to replace in its output folder. It reads the models `inputs`."""
     folder, names = Path(args.output_dir), [name for name in inputs if name]
     read = {Path(name).resolve() for name in [*names, *(base_of(name) for name in names if is_adapter(name))] if name}
@@ -46,7 +46,7 @@ def earlier_files(args: Any, inputs: list[str | None], overwrite: bool) -> tuple
     return [] if continues else checkpoints, [] if folder.resolve() in read else weights
 
 
-def remove(paths: list[Path], args: Any) -> None:
+def remove(paths: list[Path], args: trl.DPOConfig) -> None:
     for path in paths if args.should_save else []:
         if path.is_dir():
             shutil.rmtree(path)
@@ -60,6 +60,6 @@ class RemovesAfterFirstStep(TrainerCallback):
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: trl.DPOConfig, state: TrainerState, control: object, **_: object) -> None:
         remove(self.paths, args)
         self.paths = []

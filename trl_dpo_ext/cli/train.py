@@ -6,30 +6,17 @@ import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+from datasets import Dataset, IterableDataset, load_dataset
 
 from ..data.rows import read_row
-from ..legacy import OLD_OPTIONS
-from .inputs import importing, load_rows, split_off
+from .inputs import DataArguments, importing, load_rows, split_off
+
+if TYPE_CHECKING:
+    from trl import DatasetMixtureConfig, ScriptArguments
 
 SAMPLED_TOKENS = 64
-
-
-@dataclass
-class DataArguments:
-    columns: list[str] | None = field(
-        default=None, metadata={"help": "Your column names, such as prompt=question chosen=best."}
-    )
-    verdicts: list[str] | None = field(
-        default=None, metadata={"help": "What the verdict column's values mean, such as first=A second=B tie=same."}
-    )
-    chat: bool = field(default=False, metadata={"help": "Make plain strings the turns of a chat."})
-    eval_fraction: float | None = field(
-        default=None, metadata={"help": "Hold out this part of --dataset_name, with no prompt on both sides."}
-    )
-    eval_dataset_name: str | None = field(
-        default=None, metadata={"help": "Held-out data, if it is not a split of --dataset_name."}
-    )
 
 
 @dataclass
@@ -45,8 +32,9 @@ class RunArguments:
     )
 
 
-def _training_split(script: Any, mixture: Any, own: DataArguments, split: str, held_out: bool) -> Any:
-    from datasets import load_dataset
+def _training_split(
+    script: "ScriptArguments", mixture: "DatasetMixtureConfig", own: DataArguments, split: str, held_out: bool
+) -> Dataset | IterableDataset:
     from trl import get_dataset
 
     name = (held_out and own.eval_dataset_name) or script.dataset_name
@@ -75,6 +63,8 @@ def _relaunch(argv: list[str], unknown: list[str], typed: list[str]) -> None:
     import torch
     from torch.distributed.run import get_args_parser
 
+    from ..legacy import OLD_OPTIONS
+
     launched, devices = "LOCAL_RANK" in os.environ, torch.accelerator.device_count()
     for flag in (word.removeprefix("--").partition("=")[0] for word in unknown if word.startswith("--")):
         if flag in OLD_OPTIONS:
@@ -97,6 +87,7 @@ def run(argv: list[str]) -> None:
         import trl
         import yaml
 
+        from ..compat.wrappers import keep_flags_from_ddp
         from ..config import DPOConfig
         from ..metrics.table import SAMPLES_FILE
         from ..sampling import SampleAnswersCallback
@@ -143,12 +134,11 @@ def run(argv: list[str]) -> None:
         peft_config=trl.get_peft_config(model),
     )
     if script.ignore_bias_buffers:
-        flags = [name for name, buffer in trainer.model.named_buffers() if "bool" in str(buffer.dtype)]
-        trainer.model._ddp_params_and_buffers_to_ignore = flags
+        keep_flags_from_ddp(trainer.model)
     if job.sample_prompts:
         # Those that leave room for an answer.
         room = (args.max_length or math.inf) - SAMPLED_TOKENS
-        rows = trainer.train_dataset if eval_set is None else trainer.eval_dataset
+        rows: Dataset = trainer.train_dataset if eval_set is None else trainer.eval_dataset
         prompts = (read_row(row).prompt for row in rows if len(row["prompt_ids"]) < room)
         if not (chosen := list(itertools.islice(prompts, job.sample_prompts))):
             raise ValueError(f"--sample_prompts needs {SAMPLED_TOKENS} tokens after a prompt. Raise --max_length.")

@@ -1,6 +1,6 @@
 """Operations that torch has, but not under a public name."""
 
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -27,6 +27,6 @@ def viewed(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def without_dispatch() -> Any:
+def without_dispatch() -> AbstractContextManager[object]:
     """Inside this context, a subclass of `Tensor` computes like a plain one."""
     return torch._C.DisableTorchFunctionSubclass()

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 
 @contextmanager
-def attributes(owner: Any, **values: Any) -> Iterator[None]:
+def attributes(owner: object, **values: object) -> Iterator[None]:
     """Set instance attributes for a while."""
     before = {name: vars(owner)[name] for name in values if name in vars(owner)}
     vars(owner).update(values)

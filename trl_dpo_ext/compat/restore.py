@@ -1,28 +1,19 @@
 """Undoes what TRL, transformers and accelerate attach to a model, so that it copies and pickles as before."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
+from torch.nn import Module
+
+from .attention import SETTING
 from .wrappers import language_model
 
 _ADDED_BY_ACCELERATE = ("forward", "_original_forward", "_is_accelerate_prepared")
 _ADDED_BY_CHECKPOINTING = ("gradient_checkpointing", "_gradient_checkpointing_func")
 
 
-def remove_fused_head(model: Any) -> None:
-    """TRL's head is a closure over the model, so a deep copy would run the original's weights."""
-    base = language_model(model)
-    own = inspect.getclosurevars(base.forward.__func__).nonlocals["original_forward"]
-    if getattr(own, "__func__", None) is type(base).forward:
-        del base.forward
-    else:
-        base.forward = own
-
-
 @contextmanager
-def keeping_trainable_weights(model: Any) -> Iterator[None]:
+def keeping_trainable_weights(model: Module) -> Iterator[None]:
     """Loading an adapter puts new fp32 weights in place of half-precision ones, unknown to the optimizer."""
     named = model.named_parameters(remove_duplicate=False)
     before = {name: weight for name, weight in named if weight.requires_grad and weight.element_size() == 2}
@@ -36,18 +27,18 @@ def keeping_trainable_weights(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def left_as_found(model: Any) -> Iterator[None]:
+def left_as_found(model: Module) -> Iterator[None]:
     """Holds after an interruption too."""
     base = language_model(model)
     embeddings, config = base.get_input_embeddings(), base.config
     hooks = set(embeddings._forward_hooks)
     grad_hooks = list(vars(base).get("_require_grads_hooks", []))
-    watched = [(model, name) for name in _ADDED_BY_ACCELERATE]
+    watched: list[tuple[object, str]] = [(model, name) for name in _ADDED_BY_ACCELERATE]
     watched += [(module, name) for module in model.modules() for name in _ADDED_BY_CHECKPOINTING]
     watched += [
         (base, "_require_grads_hooks"),
         (base, "_require_grads_hook"),
-        (config, "_attn_implementation_internal"),
+        (config, SETTING),
     ]
     before = [(owner, name, {name: vars(owner)[name]} if name in vars(owner) else {}) for owner, name in watched]
     try:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..types import Group
 from .groups import hash_tokens
@@ -121,7 +122,7 @@ def length_table(prompts: np.ndarray, answers: np.ndarray, counts: np.ndarray) -
     return "\n".join([*lines, f"max_length={values[2]} would keep 99% of the answers whole."])
 
 
-def marked_example(group: Group, tokenizer: Any) -> str:
+def marked_example(group: Group, tokenizer: PreTrainedTokenizerBase) -> str:
     """The group's first pair as text, with the scored tokens between double brackets."""
     lines = []
     for name, answer in zip(("chosen", "rejected"), group.pairs[0], strict=True):
@@ -129,5 +130,5 @@ def marked_example(group: Group, tokenizer: Any) -> str:
         scored = np.isin(np.arange(len(tokens)), group.scored[answer])
         runs = np.split(np.arange(len(tokens)), np.flatnonzero(np.diff(scored)) + 1)
         texts = [(tokenizer.decode(tokens[run].tolist()), scored[run[0]]) for run in runs]
-        lines.append(f"--- {name}\n" + "".join(f"[[{text}]]" if marked else text for text, marked in texts))
+        lines.append(f"--- {name}\n" + "".join(f"[[{text}]]" if marked else str(text) for text, marked in texts))
     return "\n".join(lines)

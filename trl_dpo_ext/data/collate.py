@@ -1,6 +1,6 @@
 """Micro-batches: TRL's padded tensors, with the same tokens beside them as a pack."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from trl.trainer.dpo_trainer import DataCollatorForPreference, DataCollatorForVisionPreference
 
-from ..types import Group, Pack
+from ..types import Batch, Collator, Group, Pack
 from .groups import FILLER_ROW, ROW, filler_group, group_from_row, hash_tokens
 from .images import has_one_image_a_line
+from .turns import Cell
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")
 REFERENCE_KEYS = ("ref_chosen_logps", "ref_rejected_logps")
 OWN_COLUMNS = (ROW, "chosen_mask", "rejected_mask", "completions_mask")
 
 
-def model_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
+def model_inputs(batch: Batch) -> Batch:
     return {key: value for key, value in batch.items() if key not in ("pack", "completion_mask", *REFERENCE_KEYS)}
 
 
@@ -46,7 +47,7 @@ def filler_pack() -> Pack:
     return Pack(groups, pad_groups(groups, pad_token_id=0))
 
 
-def pack_from_tensors(batch: Mapping[str, Any]) -> Pack:
+def pack_from_tensors(batch: Batch) -> Pack:
     """Read the groups back from a batch in TRL's layout: chosen sequences first, then rejected."""
     if missing := [key for key in TOKEN_KEYS if key not in batch]:
         raise ValueError(
@@ -56,7 +57,7 @@ def pack_from_tensors(batch: Mapping[str, Any]) -> Pack:
     tensors = {key: value for key, value in batch.items() if key != "pack"}
     ids, attention, completion = (batch[key].cpu().numpy() for key in TOKEN_KEYS)
     right_padded = attention.ndim == 2 and (attention[:, :-1] >= attention[:, 1:]).all()
-    verbatim = not right_padded or not set(tensors) <= {*TOKEN_KEYS, *REFERENCE_KEYS}
+    as_collated = not right_padded or not set(tensors) <= {*TOKEN_KEYS, *REFERENCE_KEYS}
     lengths = attention.sum(1) if right_padded else np.full(len(ids), ids.shape[1])
     sequences = [line[:length].astype(np.int32) for line, length in zip(ids, lengths, strict=True)]
     scored = [np.flatnonzero(mask[1:length]) + 1 for mask, length in zip(completion, lengths, strict=True)]
@@ -65,14 +66,14 @@ def pack_from_tensors(batch: Mapping[str, Any]) -> Pack:
     for i in range(count):
         prompt = sequences[i][: scored[i][0] if len(scored[i]) else None]
         group = Group(sequences[i::count], scored[i::count], [(0, 1)], prompt_id=hash_tokens(prompt))
-        group.storable = not verbatim
+        group.storable = not as_collated
         if all(key in batch for key in REFERENCE_KEYS):
             group.reference = np.array([[float(batch[key][i]) for key in REFERENCE_KEYS]], np.float32)
         groups.append(group)
-    return Pack(groups, tensors, verbatim)
+    return Pack(groups, tensors, as_collated)
 
 
-def pack_of(batch: Mapping[str, Any], reread: bool = False) -> Pack:
+def pack_of(batch: Batch, reread: bool = False) -> Pack:
     """The pack of a batch. With `reread`, edits that a subclass made to the tensors win over the attached pack."""
     pack: Pack | None = batch.get("pack")
     if pack is None:
@@ -93,15 +94,15 @@ def pack_of(batch: Mapping[str, Any], reread: bool = False) -> Pack:
 class PackCollator:
     """Wraps the trainer's collator, and adds the key "pack". The pack stays on the host, so planning needs no sync."""
 
-    collator: Callable[[list[dict[str, Any]]], Mapping[str, Any]]
+    collator: Collator
 
-    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def __call__(self, rows: list[dict[str, Cell]]) -> Batch:
         batch = self._collate(rows)
         for group in batch["pack"].groups:
             group.filler = group.row == FILLER_ROW
         return batch
 
-    def _collate(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    def _collate(self, rows: list[dict[str, Cell]]) -> Batch:
         stock: Any = self.collator
         if stock.__class__ is DataCollatorForPreference:
             groups = [group_from_row(row, stock.max_length, stock.truncation_mode == "keep_end") for row in rows]
@@ -116,4 +117,4 @@ class PackCollator:
             for group, row in zip(pack.groups, rows, strict=True):
                 group.row = int(row.get(ROW, -1))
         separable = stock.__class__ is DataCollatorForVisionPreference and has_one_image_a_line(rows, batch)
-        return {**batch, "pack": Pack(pack.groups, verbatim=pack.verbatim, separable=separable)}
+        return {**batch, "pack": Pack(pack.groups, as_collated=pack.as_collated, separable=separable)}

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import fsspec
 from datasets import DatasetDict, IterableDataset, load_dataset, load_from_disk
@@ -12,7 +12,7 @@ from datasets import DatasetDict, IterableDataset, load_dataset, load_from_disk
 from ..notices import notify
 from .layouts import layout_of, plain_row
 from .tables import csv_rows, workbook_rows
-from .turns import DataError
+from .turns import Cell, DataError
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", *WORKBOOKS)
@@ -47,7 +47,7 @@ def _is_json(line: str) -> bool:
     return True
 
 
-def _document_rows(document: Any, path: Path) -> list[Any]:
+def _document_rows(document: Cell, path: Path) -> list[Cell]:
     if isinstance(document, list):
         return document
     if not isinstance(document, dict):
@@ -59,7 +59,7 @@ def _document_rows(document: Any, path: Path) -> list[Any]:
     raise DataError(f"{path} holds one object, with the keys {list(document)[:20]}. {_EXPECTED}{hint}")
 
 
-def _json_rows(file: IO[str], path: Path) -> Iterator[Any]:
+def _json_rows(file: IO[str], path: Path) -> Iterator[Cell]:
     filled = (line for line in file if line.strip())
     first, second = next(filled, None), next(filled, None)
     file.seek(0)
@@ -75,10 +75,10 @@ def _json_rows(file: IO[str], path: Path) -> Iterator[Any]:
         raise DataError(f"{path}, line {number or error.lineno}: not valid JSON ({error.msg}). {_EXPECTED}") from None
 
 
-def file_rows(path: Path, names: Collection[str], sheet: str | None) -> Iterator[Any]:
+def file_rows(path: Path, names: Collection[str], sheet: str | None) -> Iterator[Cell]:
     """`names` are the columns that the user has asked for. JSON Lines and Parquet are read piece by piece."""
 
-    def opened(mode: str, encoding: str | None = None) -> Any:
+    def opened(mode: str, encoding: str | None = None) -> IO:
         return fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), mode, "infer", encoding)
 
     try:
@@ -119,7 +119,7 @@ def _words(text: str) -> list[str]:
     return re.findall("[a-z]+", text.lower())
 
 
-def sources_of(source: str, split: str, name: str | None) -> list[Any]:
+def sources_of(source: str, split: str, name: str | None) -> list[Cell]:
     """Paths of files, or one dataset."""
     path = Path(source).expanduser().absolute()
     if (path / "state.json").exists() or (path / "dataset_dict.json").exists():

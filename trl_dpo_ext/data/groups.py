@@ -1,12 +1,12 @@
 """Token groups and packs: the units that everything after tokenization works on."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import xxhash
 
 from ..types import Group
+from .turns import Cell, Row
 
 ROW = "_row"  # The column that carries a row's place in the user's dataset.
 FILLER_ROW = -2  # Its value in a row that only fills a batch.
@@ -25,14 +25,14 @@ def ranked_pairs(scores: Sequence[float]) -> list[tuple[int, int]]:
     return [(i, j) for i, high in enumerate(scores) for j, low in enumerate(scores) if high > low]
 
 
-def answers_of(row: Mapping[str, Any], suffix: str = "_ids") -> list[Any]:
+def answers_of(row: Row, suffix: str = "_ids") -> list[Cell]:
     """A tokenized row's answers (or, with the suffix "_mask", their masks), whether it is ranked or a pair."""
     if "completions_ids" in row:
         return row.get("completions" + suffix) or [None] * len(row["completions_ids"])
     return [row.get("chosen" + suffix), row.get("rejected" + suffix)]
 
 
-def group_from_row(row: Mapping[str, Any], max_length: int | None, keep_end: bool = False) -> Group:
+def group_from_row(row: Row, max_length: int | None, keep_end: bool = False) -> Group:
     """Join a tokenized row's prompt to each answer, and cut as TRL does."""
     prompt = np.asarray(row["prompt_ids"], np.int32)
     sequences, scored = [], []

@@ -1,26 +1,26 @@
 """Takes rows out of a batch with images. Processors lay images out in many ways, so only known layouts are cut."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..types import Group, Pack
+from ..types import Batch, Group, Pack
+from .turns import Row
 
 BY_TOKEN = frozenset({"input_ids", "attention_mask", "completion_mask", "token_type_ids", "mm_token_type_ids"})
 BY_IMAGE = frozenset({"pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw"})
 
 
-def _entries(batch: Mapping[str, Any], key: str) -> list[int]:
+def _entries(batch: Batch, key: str) -> list[int]:
     """Each line's part of a tensor's first dimension. With a grid, the patches of all images lie end to end."""
     if key == "pixel_values" and "image_grid_thw" in batch:
         return batch["image_grid_thw"].prod(1).tolist()
     return [1] * len(batch["input_ids"])
 
 
-def has_one_image_a_line(rows: Sequence[Mapping[str, Any]], batch: Mapping[str, Any]) -> bool:
+def has_one_image_a_line(rows: Sequence[Row], batch: Batch) -> bool:
     return all("image" in row or len(row["images"]) == 1 for row in rows) and all(
         key in BY_TOKEN | BY_IMAGE and isinstance(value, Tensor) and len(value) == sum(_entries(batch, key))
         for key, value in batch.items()

@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .turns import DataError, Message, Row, as_chat, content_of, read_text
+from .turns import Cell, DataError, Message, Row, as_chat, content_of, read_text
 
 VERDICTS = {"first": (1, 0), "second": (0, 1), "tie": (0, 0)}
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
@@ -14,9 +14,9 @@ _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 class Found(NamedTuple):
     """A row's cells, still as they were written. Without a `prompt`, it is looked for in the usual columns."""
 
-    answers: list[Any]
-    scores: Any = (1, 0)
-    prompt: Any = None
+    answers: list[Cell]
+    scores: Cell = (1, 0)
+    prompt: Cell = None
 
 
 class Layout(NamedTuple):
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     ranked: bool = False
 
 
-def number(value: Any, name: str) -> float:
+def number(value: Cell, name: str) -> float:
     try:
         if math.isfinite(parsed := float(value)):
             return parsed
@@ -34,7 +34,7 @@ def number(value: Any, name: str) -> float:
     raise DataError(f"`{name}` is {value!r:.60}. Give a finite number, or remove the row.")
 
 
-def spelling(value: Any) -> str:
+def spelling(value: Cell) -> str:
     """Of a verdict: 1, 1.0 and "1" are one value, as are "A" and "a"."""
     return str(value).strip().lower().removesuffix(".0")
 
@@ -47,7 +47,7 @@ def _meaning(row: Row, name: str, meanings: Mapping[str, str]) -> tuple[int, int
     return VERDICTS[meanings[spelling(row[name])]]
 
 
-def transcript(text: Any) -> Any:
+def transcript(text: Cell) -> Cell:
     """A transcript in the style of HH-RLHF as a chat. Anything else comes back as it is."""
     if not (isinstance(text, str) and text.startswith("\n\nHuman:")):
         return text
@@ -163,7 +163,7 @@ def plain_name(column: str) -> str:
     return column.strip().lower()
 
 
-def plain_row(raw: Row) -> dict[str, Any]:
+def plain_row(raw: Row) -> dict[str, Cell]:
     return {plain_name(name): value for name, value in raw.items()}
 
 

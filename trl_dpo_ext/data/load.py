@@ -5,7 +5,6 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -14,17 +13,18 @@ from datasets.fingerprint import Hasher
 from tqdm.auto import tqdm
 
 from .. import __version__
+from ..compat.datasets import fingerprint_of
 from ..notices import notify
 from .files import file_rows, sources_of
 from .layouts import is_tokenized, layout_of, plain_name, plain_row, transcript
 from .prompts import PROMPT_NAMES
 from .rows import other_columns, read_numbered, survey
 from .store import write_rows
-from .turns import DataError, Row
+from .turns import Cell, DataError, Row
 from .verdicts import checked, unknown_layout, with_verdict
 
 
-def _renamed(raw: Any, index: int, columns: Mapping[str, str], verdicts: Mapping[str, str]) -> dict[str, Any]:
+def _renamed(raw: Cell, index: int, columns: Mapping[str, str], verdicts: Mapping[str, str]) -> dict[str, Cell]:
     if not isinstance(raw, Mapping):
         raise DataError(f"Row {index} is {raw!r:.60}. Each row must be an object with named columns.")
     spelled = {plain_name(name): name for name in raw}
@@ -45,7 +45,7 @@ def _needs_no_reading(row: Row) -> bool:
     return is_tokenized(row) or not row.keys().isdisjoint(("image", "images"))  # TRL's vision collator reads those.
 
 
-def _converted(rows: Callable[[], Iterator[Row]], chat: bool, source: str, notes: Path) -> Iterator[dict[str, Any]]:
+def _converted(rows: Callable[[], Iterator[Row]], chat: bool, source: str, notes: Path) -> Iterator[dict[str, Cell]]:
     """What the user should know goes to the file `notes`, to be said whenever the rows are read from the cache."""
     first = next(rows(), None)
     if first is None:
@@ -87,7 +87,7 @@ def load_preferences(
     name: str | None = None,
     *,
     chat: bool = False,
-    verdicts: Mapping[Any, str] | None = None,
+    verdicts: Mapping[Cell, str] | None = None,
 ) -> Dataset:
     """Read preference data in any known layout, and return it in TRL's.
 
@@ -109,7 +109,7 @@ def load_preferences(
         return (_renamed(row, index, *renaming) for index, row in enumerate(itertools.chain.from_iterable(each)))
 
     stamps = [
-        (str(s), s.stat().st_size, s.stat().st_ctime_ns) if isinstance(s, Path) else s._fingerprint for s in sources
+        (str(s), s.stat().st_size, s.stat().st_ctime_ns) if isinstance(s, Path) else fingerprint_of(s) for s in sources
     ]
     # Backed by a file, the dataset has its tokens cached beside it. The folder is private, so each user has their own.
     key = Hasher.hash((__version__, stamps, renaming, chat, sheet, str(Path.home())))

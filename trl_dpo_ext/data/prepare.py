@@ -13,14 +13,16 @@ from datasets.fingerprint import Hasher
 from transformers import TokenizersBackend
 
 from .. import __version__
+from ..compat.datasets import fingerprint_of, tokenizer_state
 from ..notices import notify
+from ..types import Options, Processor, Rows
 from .check import DataCheck, Facts, facts_of, length_table
 from .groups import ROW, answers_of, group_from_row
 from .layouts import is_tokenized, layout_of, plain_row
 from .rows import MAX_ANSWERS, MAX_ROW_CHARACTERS, Reading, read_numbered, survey
 from .templates import user_turn_end
 from .tokenize import SHIFTED, tokenize_rows, tokenizer_of
-from .turns import DataError, is_empty
+from .turns import Cell, DataError, is_empty
 from .verdicts import unknown_layout
 
 STREAM_SAMPLE = 1000  # Rows of a stream that are checked before training. If none is usable, up to ten times as many.
@@ -42,7 +44,7 @@ class Limits:
     version: str = __version__  # Part of the cache key, since `datasets` does not see changes to this code.
 
 
-def _validate(row: dict[str, Any], index: int) -> None:
+def _validate(row: dict[str, Cell], index: int) -> None:
     if any(ids is None for ids in [row["prompt_ids"], *answers_of(row)]):
         raise DataError(f"Row {index}: a column of token ids is missing. Fill it in or remove the row.")
     if len(answers_of(row)) > MAX_ANSWERS:
@@ -59,13 +61,13 @@ def _validate(row: dict[str, Any], index: int) -> None:
             )
 
 
-def _require_scored_tokens(row: dict[str, Any], index: int) -> None:
+def _require_scored_tokens(row: dict[str, Cell], index: int) -> None:
     for ids, mask in zip(answers_of(row), answers_of(row, "_mask"), strict=True):
         if not len(ids) or (mask is not None and len(mask) and not np.any(mask)):
             raise DataError(f"Row {index}: an answer has no token to score. Fill it in or remove the row.")
 
 
-def _refuse_stale_scores(old: dict[str, Any], new: dict[str, Any], index: int) -> None:
+def _refuse_stale_scores(old: dict[str, Cell], new: dict[str, Cell], index: int) -> None:
     names = ("prompt_ids", "chosen_ids", "rejected_ids") if "ref_chosen_logps" in old else ()
     if any(name in old and len(new[name]) and not np.array_equal(old[name], new[name]) for name in names):
         raise DataError(
@@ -75,8 +77,8 @@ def _refuse_stale_scores(old: dict[str, Any], new: dict[str, Any], index: int) -
 
 
 def _tokenized(
-    rows: list[dict[str, Any]], indices: list[int], processor: Any, reading: Reading
-) -> Iterable[tuple[dict[str, Any], dict[str, bool]]]:
+    rows: list[dict[str, Cell]], indices: list[int], processor: Processor, reading: Reading
+) -> Iterable[tuple[dict[str, Cell], dict[str, bool]]]:
     """Each row with its tokens, and the facts that only its text shows."""
     read = [read_numbered(row, index, reading) for row, index in zip(rows, indices, strict=True)]
     marker = user_turn_end(processor) if any(isinstance(each.prompt, str) for each in read) else None
@@ -90,7 +92,7 @@ def _tokenized(
         )
 
 
-def _facts(row: dict[str, Any], index: int, limits: Limits) -> Facts:
+def _facts(row: dict[str, Cell], index: int, limits: Limits) -> Facts:
     group = group_from_row(row, limits.max_length, limits.keep_end)
     lengths = [len(answer) for answer in answers_of(row)]
     facts = facts_of(group, len(row["prompt_ids"]), lengths, limits.max_length, limits.keep_end)
@@ -109,8 +111,13 @@ def _facts(row: dict[str, Any], index: int, limits: Limits) -> Facts:
 
 
 def _prepare_batch(
-    batch: dict[str, list[Any]], indices: list[int], processor: Any, limits: Limits, wanted: list[str], reading: Reading
-) -> dict[str, list[Any]]:
+    batch: dict[str, list[Cell]],
+    indices: list[int],
+    processor: Processor,
+    limits: Limits,
+    wanted: list[str],
+    reading: Reading,
+) -> dict[str, list[Cell]]:
     rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
     found = [(row, {}) for row in rows] if is_tokenized(batch) else list(_tokenized(rows, indices, processor, reading))
     rows, tokenizer = [row for row, _ in found], tokenizer_of(processor)
@@ -127,10 +134,10 @@ def _prepare_batch(
     return {name: [row.get(name, []) if name.endswith("_mask") else row[name] for row in rows] for name in wanted}
 
 
-def _as_lists(batch: dict[str, list[Any]], indices: list[int], **options: Any) -> dict[str, list[Any]]:
+def _as_lists(batch: dict[str, list[Cell]], indices: list[int], **options: Any) -> dict[str, list[Cell]]:
     """A stream hands on what `map` returns, and collators expect lists."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: Cell) -> Cell:
         if isinstance(value, list):
             return [plain(item) for item in value]
         return value.tolist() if isinstance(value, np.ndarray) else value
@@ -170,7 +177,7 @@ def _check_of(name: str, numbers: np.ndarray, limits: Limits, partial: bool = Fa
     return check
 
 
-def _prepare_stream(dataset: IterableDataset, name: str, options: dict[str, Any]) -> tuple[Any, DataCheck]:
+def _prepare_stream(dataset: IterableDataset, name: str, options: Options) -> tuple[Rows, DataCheck]:
     stream = dataset.with_format(None).map(_as_lists, with_indices=True, batched=True, batch_size=64, fn_kwargs=options)
     rows, sample, usable = iter(stream), [], False
     for row in itertools.islice(rows, 10 * STREAM_SAMPLE):
@@ -197,17 +204,14 @@ def token_counts(dataset: Dataset) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return prompts, answers, counts
 
 
-def _fingerprint(dataset: Dataset, processor: Any, limits: Limits) -> str | None:
+def _fingerprint(dataset: Dataset, processor: Processor, limits: Limits) -> str | None:
     """Left to `datasets`, hashing a tokenizer's vocabulary entry by entry takes longer than many a dataset does."""
     if not isinstance(processor, TokenizersBackend):
         return None
-    skipped = ("_tokenizer", "_vocab", "_merges", "deprecation_warnings")
-    settings = {name: value for name, value in vars(processor).items() if name not in skipped}
-    own = type(processor), processor.backend_tokenizer.to_str(), settings
-    return Hasher.hash((dataset._fingerprint, own, limits, transformers.__version__))
+    return Hasher.hash((fingerprint_of(dataset), tokenizer_state(processor), limits, transformers.__version__))
 
 
-def first_row(dataset: Any, name: str) -> dict[str, Any]:
+def first_row(dataset: Rows, name: str) -> dict[str, Cell]:
     if not isinstance(dataset, Dataset | IterableDataset):
         raise TypeError(
             f"The {name} dataset must be a `datasets.Dataset` or `IterableDataset`, not {type(dataset).__name__}. "
@@ -220,8 +224,8 @@ def first_row(dataset: Any, name: str) -> dict[str, Any]:
 
 
 def prepare(
-    dataset: Any, processor: Any, limits: Limits, name: str, num_proc: int | None = None
-) -> tuple[Any, DataCheck]:
+    dataset: Rows, processor: Processor, limits: Limits, name: str, num_proc: int | None = None
+) -> tuple[Rows, DataCheck]:
     """The usable rows with their token columns added, and the check of them: for a stream, of its first rows."""
     row, streamed = first_row(dataset, name), isinstance(dataset, IterableDataset)
     if is_tokenized(row):

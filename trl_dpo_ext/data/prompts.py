@@ -3,9 +3,8 @@
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
 
-from .turns import DataError, Message, Row, Text, as_chat, from_json, is_missing, read_text, strings
+from .turns import Cell, DataError, Message, Row, Text, as_chat, from_json, is_missing, read_text, strings
 
 # The first that a row has is its prompt.
 PROMPT_NAMES = ("prompt", "conversations", "instruction", "question", "query", "input", "messages", "conversation")
@@ -15,12 +14,12 @@ CONTEXT_NAMES = (*SYSTEM_NAMES, *HISTORY_NAMES, "context", "input")
 CHANCE_LENGTH = 20  # Characters.
 
 
-def _said(turn: Message) -> list[Any]:
+def _said(turn: Message) -> list[Cell]:
     """Without what chat logs add to a turn, such as its id or time."""
     return [turn.get(key) for key in ("role", "content", "tool_calls", "reasoning_content", "thinking", "reasoning")]
 
 
-def split_implicit_prompt(answers: list[Any]) -> tuple[Any, list[Any]]:
+def split_implicit_prompt(answers: list[Cell]) -> tuple[Cell, list[Cell]]:
     """The opening that all answers share is the prompt. Each answer keeps something, and a space before it."""
     shortest = min(map(len, answers))
     if isinstance(answers[0], str):
@@ -37,13 +36,13 @@ def are_whole_dialogues(answers: list[Text]) -> bool:
     return all(isinstance(a, list) and len(a) > 1 and a[0]["role"] != "assistant" for a in answers)
 
 
-def quotes(answers: list[Any], question: Any) -> bool:
+def quotes(answers: list[Cell], question: Cell) -> bool:
     """Whether the opening that all answers share has the question in it."""
     plain = all(isinstance(value, str) for value in (question, *answers))
     return plain and bool(question.strip()) and question.strip() in os.path.commonprefix(answers)
 
 
-def repeat_a_sentence(answers: list[Any], question: str) -> bool:
+def repeat_a_sentence(answers: list[Cell], question: str) -> bool:
     """Answers that open with "2+2" or "Paris" may be answering. Those that open with a whole question repeat it."""
     is_sentence = question.rstrip().endswith(tuple("?.!:？。")) or len(question.split()) > 3
     return is_sentence and all(answer.lstrip().startswith(question.strip()) for answer in answers)
@@ -55,16 +54,16 @@ def prompt_name(row: Row) -> str | None:
     return next((name for name in names if name == "prompt" or _is_filled(row[name])), names[0] if names else None)
 
 
-def _is_filled(value: Any) -> bool:
+def _is_filled(value: Cell) -> bool:
     return not is_missing(value) and value not in ("", "[]", "{}", [], {})
 
 
-def holds(whole: Any, part: Any) -> bool:
+def holds(whole: Cell, part: Cell) -> bool:
     text = "".join("".join(strings(whole)).split())
     return all("".join(piece.split()) in text for piece in strings(part))
 
 
-def _is_there_already(name: str, value: Any, prompt: Text) -> bool:
+def _is_there_already(name: str, value: Cell, prompt: Text) -> bool:
     turns = name in (*SYSTEM_NAMES, *HISTORY_NAMES) or _is_chat(value)
     pieces = (strings(value) if turns else None) or [_passage(value)]
     if name in SYSTEM_NAMES or sum(map(len, pieces)) >= CHANCE_LENGTH:
@@ -74,7 +73,7 @@ def _is_there_already(name: str, value: Any, prompt: Text) -> bool:
     return all(piece.strip() in lines for piece in pieces)
 
 
-def context_of(row: Row, name: str | None, prompt: Text) -> dict[str, Any]:
+def context_of(row: Row, name: str | None, prompt: Text) -> dict[str, Cell]:
     """The columns beside the prompt's own, `name`, that add something to it."""
     filled = {other: row[other] for other in CONTEXT_NAMES if other in row and other != name and _is_filled(row[other])}
     if name == "instruction":  # Alpaca's input often repeats words of its instruction, and is meant all the same.
@@ -95,7 +94,7 @@ def refuse_second_prompt(row: Row, name: str, prompt: Text, answers: list[Text])
             )
 
 
-def _history(value: Any, name: str) -> list[Message]:
+def _history(value: Cell, name: str) -> list[Message]:
     """Messages, or pairs of a question and its answer."""
     value = from_json(value)
     if isinstance(value, str) and value.startswith(("[[", "[{", "[(")):
@@ -107,7 +106,7 @@ def _history(value: Any, name: str) -> list[Message]:
     return as_chat(read_text(value, name), "user")
 
 
-def _passage(value: Any) -> str:
+def _passage(value: Cell) -> str:
     """Texts are joined, and any other structure is written as JSON."""
     parts = value.get("parts", [value]) if isinstance(value, dict) else value
     if isinstance(parts, list):
@@ -155,7 +154,7 @@ def with_context(prompt: Text, context: Row) -> Text:
     return system + [turn for turn in turns[:opening] if turn["role"] != "system"] + turns[opening:]
 
 
-def _is_chat(value: Any) -> bool:
+def _is_chat(value: Cell) -> bool:
     return isinstance(value, list) and all(
         isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value
     )

@@ -2,11 +2,23 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import prompts
 from .layouts import Found, Layout, layout_of, number, plain_name, plain_row
-from .turns import DataError, Preference, Row, Text, as_chat, from_json, read_text, speaker_of, strings, tool_names
+from .turns import (
+    Cell,
+    DataError,
+    Preference,
+    Row,
+    Text,
+    as_chat,
+    from_json,
+    read_text,
+    speaker_of,
+    strings,
+    tool_names,
+)
 from .verdicts import unknown_layout
 
 MAX_ROW_CHARACTERS = 2_000_000
@@ -122,7 +134,7 @@ def _as_chats(prompt: Text, answers: list[Text]) -> tuple[Text, list[Text]]:
     return turns, list(chats)
 
 
-def _tools(row: Row) -> list[Any]:
+def _tools(row: Row) -> list[Cell]:
     tools = row["input"].get("tools") if isinstance(row.get("input"), Mapping) else row.get("tools")
     try:
         tools = json.loads(tools) if isinstance(tools, str) and tools.strip() else tools
@@ -165,7 +177,7 @@ def read_numbered(raw: Row, index: int, reading: Reading) -> Preference:
         raise DataError(f"Row {index}: {error}") from None
 
 
-def other_columns(raw: Row) -> dict[str, Any]:
+def other_columns(raw: Row) -> dict[str, Cell]:
     """Those that `read_row` has no use for."""
     known = layout_of(plain_row(raw))
     used = {*(known[1].columns if known else ()), *prompts.CONTEXT_NAMES, "tools", "chat_template_kwargs"}

@@ -6,24 +6,26 @@ import pickle
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, Features, Json, List, Value
+from datasets.features.features import FeatureType
+
+from .turns import Cell
 
 BATCH = 2000
 NUMBERS = {"int64", "float64"}
 
 
-def _feature_of(cells: list[Any]) -> Any:
+def _feature_of(cells: list[Cell]) -> FeatureType:
     return Dataset.from_dict({"cells": cells}, on_mixed_types="use_json").features["cells"]
 
 
-def _has_json(feature: Any) -> bool:
+def _has_json(feature: FeatureType) -> bool:
     return isinstance(feature, Json) or (isinstance(feature, dict) and any(map(_has_json, feature.values())))
 
 
-def _common(first: Any, second: Any) -> Any:
+def _common(first: FeatureType, second: FeatureType) -> FeatureType:
     """A type that holds the values of both as they are. Objects with other keys would be filled with each other's."""
     if Value("null") in (first, second):
         first = second = first if second == Value("null") else second
@@ -38,9 +40,9 @@ def _common(first: Any, second: Any) -> Any:
     return first if first == second else Json()
 
 
-def write_rows(rows: Iterable[dict[str, Any]], path: Path) -> None:
+def write_rows(rows: Iterable[dict[str, Cell]], path: Path) -> None:
     """A column's type is known only after the last row, so the rows wait in a temporary file until then."""
-    features: dict[str, Any] = {}
+    features: dict[str, FeatureType] = {}
     rows, batches = iter(rows), 0
     with tempfile.TemporaryFile(dir=path.parent) as waiting:
         while batch := list(itertools.islice(rows, BATCH)):

@@ -9,7 +9,6 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import python_calamine
 from bs4 import UnicodeDammit
@@ -18,7 +17,7 @@ from ..notices import notify
 from .cells import needs_text_mark
 from .layouts import LAYOUTS, plain_name
 from .prompts import CONTEXT_NAMES, PROMPT_NAMES
-from .turns import ROLES, DataError, from_json
+from .turns import ROLES, Cell, DataError, from_json
 
 JSON_COLUMNS = frozenset(
     {
@@ -46,7 +45,7 @@ def _header(lines: Iterable[Cells], names: Collection[str]) -> tuple[int, int, i
     return max(found) if max(found)[0] > 1 else max(found[:4], key=lambda line: line[1:])
 
 
-def _cell(name: str, cell: str, columns: Collection[str]) -> Any:
+def _cell(name: str, cell: str, columns: Collection[str]) -> Cell:
     """Cells are text, except chats, and in the columns that only make sense as numbers or lists."""
     ranked = plain_name(name) in ("completions", "scores") and "completions" in columns
     if (_CHAT.match(cell) and plain_name(name) in KNOWN_NAMES) or name in JSON_COLUMNS or ranked:
@@ -59,7 +58,7 @@ def _cell(name: str, cell: str, columns: Collection[str]) -> Any:
     return cell[1:] if "tie_tolerance" in columns and cell.startswith("'") and needs_text_mark(cell[1:]) else cell
 
 
-def _rows(lines: Iterator[Cells], skipped: int) -> Iterator[dict[str, Any]]:
+def _rows(lines: Iterator[Cells], skipped: int) -> Iterator[dict[str, Cell]]:
     header = next(itertools.islice(lines, skipped, None), [])
     names = [name.strip() for name in header]
     if len(set(filter(None, names))) < max(2, len(list(filter(None, names)))):
@@ -71,7 +70,7 @@ def _rows(lines: Iterator[Cells], skipped: int) -> Iterator[dict[str, Any]]:
         yield {name: _cell(name, cell, columns) for name, cell in zip(names, cells, strict=False) if name}
 
 
-def csv_rows(content: bytes, path: Path, names: Collection[str]) -> Iterator[dict[str, Any]]:
+def csv_rows(content: bytes, path: Path, names: Collection[str]) -> Iterator[dict[str, Cell]]:
     """`names` are the columns that the user has asked for."""
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
@@ -99,7 +98,7 @@ def csv_rows(content: bytes, path: Path, names: Collection[str]) -> Iterator[dic
         ) from None
 
 
-def _as_typed(value: Any) -> str:
+def _as_typed(value: Cell) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):
@@ -107,7 +106,7 @@ def _as_typed(value: Any) -> str:
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 
-def _cells_of(sheet: python_calamine.CalamineSheet) -> list[list[Any]]:
+def _cells_of(sheet: python_calamine.CalamineSheet) -> list[list[Cell]]:
     """A cell that is merged over several rows belongs to each of them."""
     rows = sheet.to_python(skip_empty_area=False)
     for (top, column), (bottom, _) in sheet.merged_cell_ranges or []:
@@ -116,7 +115,7 @@ def _cells_of(sheet: python_calamine.CalamineSheet) -> list[list[Any]]:
     return rows
 
 
-def workbook_rows(path: Path, names: Collection[str], sheet: str | None) -> Iterator[dict[str, Any]]:
+def workbook_rows(path: Path, names: Collection[str], sheet: str | None) -> Iterator[dict[str, Cell]]:
     try:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             cells = {name: _cells_of(book.get_sheet_by_name(name)) for name in book.sheet_names}

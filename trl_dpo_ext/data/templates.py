@@ -7,14 +7,15 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from jinja2 import TemplateError
 from transformers import ProcessorMixin
 from trl.data_utils import prepare_multimodal_messages
 
 from ..compat.templates import Renderer
-from .turns import DataError, Message, Preference, strings, tool_names
+from ..types import Options, Processor
+from .turns import Cell, DataError, Message, Preference, strings, tool_names
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Templates act on these, and may move or remove them.
@@ -31,7 +32,7 @@ class Rendered(NamedTuple):
     sequences: list[str]  # The prompt with each answer.
 
 
-def render(processor: Any, chat: list[Message], as_prompt: bool, tools: list[Any], options: dict[str, Any]) -> str:
+def render(processor: Processor, chat: list[Message], as_prompt: bool, tools: list[Cell], options: Options) -> str:
     if not (processor.chat_template or options.get("chat_template")):
         raise DataError(
             "it is a chat, and the tokenizer has no chat template. Set `tokenizer.chat_template`, or give `prompt`, "
@@ -39,7 +40,7 @@ def render(processor: Any, chat: list[Message], as_prompt: bool, tools: list[Any
         )
     chat = prepare_multimodal_messages(chat) if isinstance(processor, ProcessorMixin) else chat
     options = {"tools": tools or None, **options, "add_generation_prompt": as_prompt}
-    return processor.apply_chat_template(chat, tokenize=False, **options)
+    return cast(str, processor.apply_chat_template(chat, tokenize=False, **options))
 
 
 # Templates disagree on how a chat is written. Each of these says the same in another way.
@@ -53,7 +54,7 @@ def _each_turn(change: Callable[[Message], Message]) -> Callable[[Preference], P
     return changed
 
 
-def _nested(entry: Any) -> Any:
+def _nested(entry: Cell) -> Cell:
     if not isinstance(entry, dict):
         return entry
     if "function" in entry:
@@ -69,7 +70,7 @@ def _nested_tools(row: Preference) -> Preference:
 
 
 def _arguments_as_text(turn: Message) -> Message:
-    def written(call: dict[str, Any]) -> dict[str, Any]:
+    def written(call: dict[str, Cell]) -> dict[str, Cell]:
         if "function" in call:
             return call | {"function": written(call["function"])}
         text = call["arguments"]
@@ -143,20 +144,20 @@ def _check(row: Preference, answer: list[Message], prompt: str, whole: str) -> N
             raise DataError("the chat template writes a list of parts as code. Give each turn's `content` as a string.")
 
 
-def _renderer(processor: Any, row: Preference, chats: list[Any], plain: Renderer | None) -> Renderer:
+def _renderer(processor: Processor, row: Preference, chats: list[Cell], plain: Renderer | None) -> Renderer:
     simple = all(len(turn) == 2 and isinstance(turn["content"], str) for chat in chats for turn in chat)
     if plain and simple and not (row.tools or row.template_options):
         return plain
     return lambda chat, as_prompt: render(processor, chat, as_prompt, row.tools, row.template_options)
 
 
-def render_row(processor: Any, row: Preference, plain: Renderer | None = None) -> Rendered:
+def render_row(processor: Processor, row: Preference, plain: Renderer | None = None) -> Rendered:
     """In the first form of the row that the template renders whole."""
     losses: list[DataError] = []
     refusals: list[DataError] = []
     for form in _forms(row):
         try:
-            chats: list[Any] = [form.prompt, *form.answers]
+            chats: list[Cell] = [form.prompt, *form.answers]
             write = _renderer(processor, form, chats, plain)
             prompt, sequences = write(chats[0], True), [write(chats[0] + answer, False) for answer in chats[1:]]
             for answer, whole in zip(chats[1:], sequences, strict=True):
@@ -169,7 +170,7 @@ def render_row(processor: Any, row: Preference, plain: Renderer | None = None) -
     raise [*losses, *refusals][0]
 
 
-def user_turn_end(processor: Any) -> str | None:
+def user_turn_end(processor: Processor) -> str | None:
     """What the template writes after a user's turn. Text that lacks it is not in the model's chat format."""
     try:
         text = render(processor, [{"role": "user", "content": "\0"}], True, [], {})

@@ -2,36 +2,30 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
-from transformers import ProcessorMixin, TokenizersBackend
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl.data_utils import prepare_multimodal_messages
 
-from ..compat.templates import plain_renderer
-from ..types import shared_length
+from ..compat.templates import is_stock, plain_renderer
+from ..types import Processor, shared_length
 from .templates import Rendered, render_row
-from .turns import DataError, Message, Preference, speaker_of
+from .turns import Cell, DataError, Message, Preference, as_chat, speaker_of
 
 SHIFTED = "_shifted"  # Whether the prompt alone has other tokens than it has before an answer.
 PART = 100  # Rows.
-_ENCODING_STEPS = ("apply_chat_template", "__call__", "_encode_plus")
 
 
-def tokenizer_of(processor: Any) -> Any:
+def tokenizer_of(processor: Processor) -> PreTrainedTokenizerBase:
     return processor.tokenizer if isinstance(processor, ProcessorMixin) else processor
 
 
-def _is_stock(processor: Any) -> bool:
-    return all(getattr(type(processor), name, None) is getattr(TokenizersBackend, name) for name in _ENCODING_STEPS)
-
-
-def _encode_texts(tokenizer: Any, texts: list[str], add_special_tokens: bool) -> list[np.ndarray]:
+def _encode_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], add_special_tokens: bool) -> list[np.ndarray]:
     # The usual call also turns the backend's padding and truncation off. The rest skip the offsets that it computes.
-    usual = 1 if _is_stock(tokenizer) else len(texts)
+    usual = 1 if is_stock(tokenizer) else len(texts)
     options = {"add_special_tokens": add_special_tokens}
     encoded = tokenizer(texts[:usual], return_attention_mask=False, verbose=False, **options)["input_ids"]
     if texts[usual:]:
@@ -46,7 +40,9 @@ def _last_marker(row: Rendered, markers: re.Pattern[str]) -> int:
     return found[-1].start() if shared else 0
 
 
-def _encode_rendered(tokenizer: Any, rows: list[Rendered], markers: re.Pattern[str]) -> list[np.ndarray]:
+def _encode_rendered(
+    tokenizer: PreTrainedTokenizerBase, rows: list[Rendered], markers: re.Pattern[str]
+) -> list[np.ndarray]:
     """Each row's prompt, then its sequences.
 
     Text is cut at special tokens before anything else, so what comes before the prompt's last one is encoded once.
@@ -63,7 +59,7 @@ def _encode_rendered(tokenizer: Any, rows: list[Rendered], markers: re.Pattern[s
     return results
 
 
-def _markers(tokenizer: Any, sample: str) -> re.Pattern[str]:
+def _markers(tokenizer: PreTrainedTokenizerBase, sample: str) -> re.Pattern[str]:
     """The special tokens in a rendered prompt that are always a token of their own. With none, it matches nothing."""
     added = [] if tokenizer.split_special_tokens else list(tokenizer.added_tokens_decoder.values())
     used = [each for each in added if each.special and each.content in sample]
@@ -73,10 +69,10 @@ def _markers(tokenizer: Any, sample: str) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, alone)) or "(?!)")
 
 
-def _encode_chats(processor: Any, rows: list[Preference]) -> tuple[list[Preference], list[np.ndarray]]:
+def _encode_chats(processor: Processor, rows: list[Preference]) -> tuple[list[Preference], list[np.ndarray]]:
     """The rows in the form that the template took, and the tokens that `apply_chat_template` gives for them."""
     tokenizer, plain = tokenizer_of(processor), plain_renderer(processor)
-    if not _is_stock(processor) or rows[0].template_options.get(
+    if not is_stock(processor) or rows[0].template_options.get(
         "sanitize_control_tokens", tokenizer.sanitize_control_tokens
     ):
         rows = [render_row(processor, row, plain).row for row in rows]
@@ -91,15 +87,16 @@ def _encode_chats(processor: Any, rows: list[Preference]) -> tuple[list[Preferen
     return [each.row for each in rendered], [ids for job in jobs for ids in job.result()]
 
 
-def _options(row: Preference) -> dict[str, Any]:
+def _options(row: Preference) -> dict[str, Cell]:
     return {"tools": row.tools or None, **row.template_options}
 
 
-def _sequences(row: Any) -> list[Any]:
-    return [row.prompt + answer for answer in row.answers]
+def _sequences(row: Preference) -> list[list[Message]]:
+    """The whole chats of a row of chats."""
+    return [as_chat(row.prompt, "user") + as_chat(answer, "assistant") for answer in row.answers]
 
 
-def encode(processor: Any, texts: list[Any], as_prompt: bool = False, **options: Any) -> list[np.ndarray]:
+def encode(processor: Processor, texts: list[Cell], as_prompt: bool = False, **options: Cell) -> list[np.ndarray]:
     """Tokens of several strings, or of several chats. One call for many lets the tokenizer use every core."""
     tokenizer = tokenizer_of(processor)
     if isinstance(texts[0], str):
@@ -108,6 +105,7 @@ def encode(processor: Any, texts: list[Any], as_prompt: bool = False, **options:
         )
         return [ids for bos, run in has_bos for ids in _encode_texts(tokenizer, list(run), not bos)]
     options["add_generation_prompt"] = as_prompt
+    batch: Iterable[object]
     if processor is tokenizer:
         batch = tokenizer.apply_chat_template(texts, return_dict=False, tokenizer_kwargs={"verbose": False}, **options)
     else:
@@ -116,7 +114,9 @@ def encode(processor: Any, texts: list[Any], as_prompt: bool = False, **options:
     return [np.array(ids, np.int32) for ids in batch]
 
 
-def assistant_mask(processor: Any, chat: list[Message], first: int, tokens: np.ndarray, **options: Any) -> np.ndarray:
+def assistant_mask(
+    processor: Processor, chat: list[Message], first: int, tokens: np.ndarray, **options: Cell
+) -> np.ndarray:
     """Which of a chat's tokens the assistant wrote, in the turns from `first` on."""
     mask = np.zeros(len(tokens), np.int8)
     tokenizer = tokenizer_of(processor)
@@ -138,21 +138,21 @@ def assistant_mask(processor: Any, chat: list[Message], first: int, tokens: np.n
     return mask
 
 
-def _with_end(answer: Any, eos: str | None) -> str:
+def _with_end(answer: Cell, eos: str | None) -> str:
     return answer if not eos or answer.rstrip().endswith(eos.rstrip()) else answer + eos
 
 
-def _encode_plain(processor: Any, rows: list[Any]) -> list[np.ndarray]:
+def _encode_plain(processor: Processor, rows: list[Cell]) -> list[np.ndarray]:
     eos = tokenizer_of(processor).eos_token
     texts = [row.prompt + end for row in rows for end in ("", *(_with_end(answer, eos) for answer in row.answers))]
     return encode(processor, texts)
 
 
-def _columns(processor: Any, row: Any, prompt: np.ndarray, sequences: list[np.ndarray]) -> dict[str, Any]:
+def _columns(processor: Processor, row: Preference, prompt: np.ndarray, sequences: list[np.ndarray]) -> dict[str, Cell]:
     # Tokens can merge across the end of the prompt, so the answers start where the encodings part.
     cut = min(shared_length(prompt, tokens) for tokens in sequences)
     masks = [
-        assistant_mask(processor, row.prompt + answer, len(row.prompt), tokens, **_options(row))[cut:]
+        assistant_mask(processor, as_chat(row.prompt, "user") + answer, len(row.prompt), tokens, **_options(row))[cut:]
         if isinstance(answer, list) and len({turn["role"] for turn in answer}) > 1
         else np.zeros(0, np.int8)
         for answer, tokens in zip(row.answers, sequences, strict=True)
@@ -165,7 +165,7 @@ def _columns(processor: Any, row: Any, prompt: np.ndarray, sequences: list[np.nd
     return {"prompt_ids": prompt[:cut], SHIFTED: cut < len(prompt), **result}
 
 
-def _tokenize_alike(rows: list[Preference], processor: Any) -> list[dict[str, Any]]:
+def _tokenize_alike(rows: list[Preference], processor: Processor) -> list[dict[str, Cell]]:
     rows, tokens = (
         (rows, _encode_plain(processor, rows)) if isinstance(rows[0].prompt, str) else _encode_chats(processor, rows)
     )
@@ -173,7 +173,7 @@ def _tokenize_alike(rows: list[Preference], processor: Any) -> list[dict[str, An
     return [_columns(processor, row, next(encoded), [next(encoded) for _ in row.answers]) for row in rows]
 
 
-def tokenize_rows(rows: Sequence[Preference], indices: Sequence[int], processor: Any) -> list[dict[str, Any]]:
+def tokenize_rows(rows: Sequence[Preference], indices: Sequence[int], processor: Processor) -> list[dict[str, Cell]]:
     """`prompt_ids`, and ids and a mask for each answer. An empty mask means that every token is scored."""
     try:
         runs = itertools.groupby(rows, lambda row: (type(row.prompt), row.template_options))

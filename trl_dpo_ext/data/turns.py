@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-Message = dict[str, Any]
+Cell = Any  # What a user's file holds, until it is checked: text, a number, None, or lists and objects of those.
+Message = dict[str, Cell]
 Text = str | list[Message]
-Row = Mapping[str, Any]
+Row = Mapping[str, Cell]
 
 ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -32,15 +33,15 @@ class Preference:
     answers: list[Text]
     scores: list[float]  # Higher is better. A pair has its chosen answer first.
     ranked: bool = False
-    tools: list[Any] = field(default_factory=list)
-    template_options: dict[str, Any] = field(default_factory=dict)
+    tools: list[Cell] = field(default_factory=list)
+    template_options: dict[str, Cell] = field(default_factory=dict)
     joined: list[str] = field(default_factory=list)  # The columns that were added to the prompt.
 
     @property
     def tied(self) -> bool:
         return len(set(self.scores)) < 2
 
-    def as_row(self) -> dict[str, Any]:
+    def as_row(self) -> dict[str, Cell]:
         """In TRL's layout."""
         answers = [self.answers, self.scores] if self.ranked else self.answers
         names = ("completions", "scores") if self.ranked else ("chosen", "rejected")
@@ -49,11 +50,11 @@ class Preference:
         return row | {name: value for name, value in options.items() if value}
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: Cell) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def from_json(value: Any) -> Any:
+def from_json(value: Cell) -> Cell:
     """A list or an object that is written as JSON text. Anything else comes back as it is."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
@@ -62,7 +63,7 @@ def from_json(value: Any) -> Any:
     return parsed if isinstance(parsed, list | dict) else value
 
 
-def strings(value: Any) -> list[str]:
+def strings(value: Cell) -> list[str]:
     """Every text inside a value, without the labels of turns and parts."""
     if isinstance(value, str):
         return [value]
@@ -74,7 +75,7 @@ def strings(value: Any) -> list[str]:
     return texts
 
 
-def content_of(content: Any, name: str) -> Any:
+def content_of(content: Cell, name: str) -> Cell:
     """Parts that are all text become one string, which is what most templates expect."""
     if not isinstance(content, list):
         return content if content is None or isinstance(content, str | dict) else str(content)
@@ -89,7 +90,7 @@ def content_of(content: Any, name: str) -> Any:
     return content
 
 
-def _tool_call(call: Any, name: str) -> dict[str, Any]:
+def _tool_call(call: Cell, name: str) -> dict[str, Cell]:
     """Arguments become an object: as JSON text, many templates would quote them a second time."""
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not function.get("name"):
@@ -98,7 +99,7 @@ def _tool_call(call: Any, name: str) -> dict[str, Any]:
     return read if function is call else {**call, "function": read}
 
 
-def _message(raw: Any, name: str) -> Message:
+def _message(raw: Cell, name: str) -> Message:
     if isinstance(raw, dict) and raw.get("from") is not None:
         others = {key: value for key, value in raw.items() if key not in ("from", "value")}
         raw = others | {"role": raw["from"], "content": raw.get("value")}
@@ -122,7 +123,7 @@ def _message(raw: Any, name: str) -> Message:
     return turn | {"content": "" if content is None else content}
 
 
-def read_text(value: Any, name: str) -> Text:
+def read_text(value: Cell, name: str) -> Text:
     if is_missing(value):
         raise DataError(f"`{name}` is missing. Fill it in or remove the row.")
     if isinstance(value, dict):
@@ -151,6 +152,6 @@ def is_empty(answer: Text) -> bool:
     return not any(text.strip() for text in strings(answer))
 
 
-def tool_names(tools: list[Any]) -> list[str]:
+def tool_names(tools: list[Cell]) -> list[str]:
     schemas = [tool.get("function") or tool for tool in tools if isinstance(tool, Mapping)]
     return [schema["name"] for schema in schemas if isinstance(schema, Mapping) and schema.get("name")]

@@ -4,11 +4,10 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from .layouts import VERDICTS, plain_name, spelling
 from .prompts import PROMPT_NAMES
-from .turns import DataError, Row, strings
+from .turns import Cell, DataError, Row, strings
 
 SAMPLE_ROWS = 1000
 MOST_VALUES = 12
@@ -16,7 +15,7 @@ _SIDE = re.compile(r"(.*?)[ _-]?([ab012])")
 _VERDICT_NAME = re.compile("winner|verdict|label|prefer|better|best|choice|chosen|vote|judg")
 
 
-def checked(verdicts: Mapping[Any, str], columns: Mapping[str, str]) -> dict[str, str]:
+def checked(verdicts: Mapping[Cell, str], columns: Mapping[str, str]) -> dict[str, str]:
     if "verdict" in columns and not verdicts:
         raise DataError(
             "`columns` names a verdict column. Say what its values mean, as in verdicts={'A': 'first', ...}."
@@ -26,7 +25,7 @@ def checked(verdicts: Mapping[Any, str], columns: Mapping[str, str]) -> dict[str
     return {spelling(value): meaning for value, meaning in verdicts.items()}
 
 
-def with_verdict(row: dict[str, Any], verdicts: Mapping[str, str]) -> dict[str, Any]:
+def with_verdict(row: dict[str, Cell], verdicts: Mapping[str, str]) -> dict[str, Cell]:
     if missing := [name for name in ("first", "second", "verdict") if name not in row]:
         raise DataError(
             f"`verdicts` needs the columns {missing}. Give yours in `columns`, as in {{'first': 'a', ...}}."

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..compat.ops import viewed
 from ..compat.patch import attributes
+from ..compat.sharded import full_shape
+from ..types import Options
 
 # The lengths of the measuring pass are prime, so that a tensor's size shows how it grows with the length.
 LENGTHS = (127, 61, 29, 13, 7, 3)
@@ -53,17 +54,17 @@ class _Meter:
 
     def __init__(self, model: Module, length: int) -> None:
         self.length = length
-        self.weight_sizes = {getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters()}
-        self.counted: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.weight_sizes = {full_shape(weight).numel() for weight in model.parameters()}
+        self.counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.layer: Module | None = None
         self.inputs: dict[Module, tuple[torch.device, int]] = {}
         self.saved: dict[torch.device, dict[Module | None, np.ndarray]] = defaultdict(dict)
 
-    def enter(self, layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, layer: Module, args: tuple[object, ...], kwargs: Options) -> None:
         hidden = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         self.layer, self.inputs[layer] = layer, (hidden.device, hidden.nbytes // self.length)
 
-    def leave(self, *_: Any) -> None:
+    def leave(self, *_: object) -> None:
         self.layer = None
 
     def count(self, tensor: Tensor) -> None:

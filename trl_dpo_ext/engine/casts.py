@@ -6,25 +6,27 @@ it back there until it has moved half a gap: for hundreds of steps the loss woul
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
 from ..compat.patch import attributes
+from ..compat.wrappers import CHECKPOINT_WRAPPER
+from ..parallel.ranks import Ranks
 from ..parallel.shards import local_part, reshard
 from .rounding import Dice, round_into
 
-WRAPPER = "_checkpoint_wrapped_module."  # What FSDP's activation checkpointing adds to a name.
-
 
 @torch.no_grad()
-def _on_the_grid(weight: Any, dtype: torch.dtype) -> bool:
+def _on_the_grid(weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether a trainable weight is finer than `dtype`, but came from half precision.
 
-    In any other, some values lie close to the next one, so rounding to the nearest shows a move on average.
+    In weights that were trained in fp32, some values lie close to the next one, so autocast shows a move on average.
     """
     if not weight.requires_grad or weight.dtype in (dtype, torch.bfloat16) or weight.is_meta:
         return False
@@ -32,51 +34,66 @@ def _on_the_grid(weight: Any, dtype: torch.dtype) -> bool:
     return bool(rows.any()) and any(torch.equal(rows, rows.to(half).float()) for half in {dtype, torch.bfloat16})
 
 
-def layers_on_the_grid(model: torch.nn.Module, dtype: torch.dtype) -> list[str]:
-    linear = {name: layer for name, layer in model.named_modules() if type(layer) in (torch.nn.Linear, Conv1D)}
-    return [name for name, layer in linear.items() if _on_the_grid(layer.weight, dtype)]
-
-
-def shards_on_the_grid(model: torch.nn.Module, dtype: torch.dtype) -> set[str]:
-    """Before FSDP shards the model. It then makes half-precision weights fp32, so those count too."""
-    weights = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad and weight.ndim)
-    return {name for name, weight in weights if weight.dtype == dtype or _on_the_grid(weight, dtype)}
-
-
-@contextmanager
-def rounded_shards(model: torch.nn.Module, names: Set[str], dtype: torch.dtype | None, seed: int) -> Iterator[None]:
-    """FSDP rounds its fp32 shards to the nearest as it gathers them. For a while, they are rounded at random first."""
-    if not names:
-        yield
-        return
-    reshard(model)
-    named = model.named_parameters()
-    shards = [
-        local_part(w).detach() for name, w in named if name.replace(WRAPPER, "") in names and isinstance(w, DTensor)
-    ]
-    exact, dice = [shard.clone() for shard in shards], Dice(seed)
-    try:
-        for shard in shards:
-            half = torch.empty_like(shard, dtype=dtype)
-            round_into(half, shard.float(), dice)
-            shard.copy_(half)
-        yield
-    finally:
-        for shard, values in zip(shards, exact, strict=True):
-            shard.copy_(values)
-
-
-def rounded_weights(model: Any, names: Sequence[str], dtype: torch.dtype | None, seed: int) -> dict[Any, Tensor]:
-    """Copies like autocast's, but rounded at random. A weight that has not moved keeps its value.
+@dataclass(frozen=True)
+class RandomCasts:
+    """Which weights a pass gets rounded at random. A weight that has not moved keeps its value.
 
     The dice are the same in every step, so that the rounded model changes only as far as the weights do.
     """
-    dice, copies = Dice(seed), {}
-    for layer in map(model.get_submodule, names):
-        if dtype is not None and layer.weight.dtype not in (dtype, torch.bfloat16):
-            copies[layer] = torch.empty_like(layer.weight, dtype=dtype)
-            round_into(copies[layer], layer.weight.detach().float(), dice)
-    return copies
+
+    dtype: torch.dtype = torch.bfloat16
+    seed: int = 0
+    layers: Sequence[str] = ()  # Under autocast.
+    shards: Set[str] = frozenset()  # Under FSDP, which casts its shards itself as it gathers them.
+
+    @classmethod
+    def of_layers(cls, model: Module, dtype: torch.dtype | None, seed: int) -> "RandomCasts":
+        if dtype is None:
+            return cls()
+        linear = {name: layer for name, layer in model.named_modules() if type(layer) in (torch.nn.Linear, Conv1D)}
+        return cls(dtype, seed, [name for name, each in linear.items() if _on_the_grid(_weight(each), dtype)])
+
+    @classmethod
+    def of_shards(cls, model: Module, dtype: torch.dtype | None, seed: int, ranks: Ranks) -> "RandomCasts":
+        """Before FSDP shards the model. It then makes half-precision weights fp32, so those count too."""
+        if dtype is None:
+            return cls()
+        weights = ((name, weight) for name, weight in model.named_parameters() if weight.requires_grad and weight.ndim)
+        names = {name for name, weight in weights if weight.dtype == dtype or _on_the_grid(weight, dtype)}
+        return cls(dtype, seed, shards=set().union(*ranks.gather(names)))  # Only the first rank may have real weights.
+
+    def copies(self, model: Module) -> dict[Module, Tensor]:
+        """Like autocast's, for `computing_with`."""
+        dice, layers = Dice(self.seed), map(model.get_submodule, self.layers)
+        finer = (layer for layer in layers if _weight(layer).dtype not in (self.dtype, torch.bfloat16))
+        return {layer: self._rounded(_weight(layer).detach(), dice) for layer in finer}
+
+    @contextmanager
+    def on_shards(self, model: Module) -> Iterator[None]:
+        """For a while, the shards themselves are rounded."""
+        if not self.shards:
+            yield
+            return
+        reshard(model)
+        named = ((name.replace(CHECKPOINT_WRAPPER, ""), weight) for name, weight in model.named_parameters())
+        shards = [local_part(w).detach() for name, w in named if name in self.shards and isinstance(w, DTensor)]
+        exact, dice = [shard.clone() for shard in shards], Dice(self.seed)
+        try:
+            for shard in shards:
+                shard.copy_(self._rounded(shard, dice))
+            yield
+        finally:
+            for shard, values in zip(shards, exact, strict=True):
+                shard.copy_(values)
+
+    def _rounded(self, weight: Tensor, dice: Dice) -> Tensor:
+        half = torch.empty_like(weight, dtype=self.dtype)
+        round_into(half, weight.float(), dice)
+        return half
+
+
+def _weight(layer: Module) -> Tensor:
+    return cast(Tensor, layer.weight)
 
 
 class _StandsFor(torch.autograd.Function):
@@ -92,7 +109,7 @@ class _StandsFor(torch.autograd.Function):
 
 
 @contextmanager
-def computing_with(copies: Mapping[Any, Tensor]) -> Iterator[None]:
+def computing_with(copies: Mapping[Module, Tensor]) -> Iterator[None]:
     """For one forward and backward pass."""
     with ExitStack() as stack:
         for layer, copy in copies.items():

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ..compat.ops import cpu_has_bf16
+from ..models.families import Transform
 from ..notices import notify
-from ..tree.attention import WIDEST_HEAD, AttentionKernels, Layout, attend_at_once, attend_by_run
+from ..tree.attention import WIDEST_HEAD, attend_at_once, attend_by_run
 from ..tree.build import build_tree
-from .head import Transform, chunked_scores, triton_scores
+from ..tree.index import AttentionKernels, TreeIndex
+from .logits import chunked_scores, triton_scores
 from .wide import split_product
 
 # For each result of a kernel: what it gave, and what it should have given.
@@ -92,8 +94,8 @@ def _attention(device: torch.device, dtype: torch.dtype, width: int) -> Comparis
     q, k, v = (x.requires_grad_(dtype != torch.float32) for x in _random(device, dtype, *shapes))
 
     def results(attend: Callable[..., Tensor]) -> list[Tensor]:
-        layout = Layout(tree, AttentionKernels())
-        outputs = [attend(q, k, v, layout, 0.5 * width**-0.5, window) for window in (None, 5)]
+        index = TreeIndex(tree, AttentionKernels())
+        outputs = [attend(q, k, v, index, 0.5 * width**-0.5, window) for window in (None, 5)]
         return _with_gradients(torch.cat(outputs), [q, k, v])
 
     return list(zip(results(attend_at_once), results(attend_by_run), strict=True))

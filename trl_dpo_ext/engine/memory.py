@@ -10,6 +10,8 @@ import psutil
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
 
+from ..compat.sharded import full_shape
+from ..compat.wrappers import language_model
 from .activations import FIXED, PER_KEY, PER_TOKEN, Activations
 from .allocator import release_memory
 from .packing import Budget
@@ -59,15 +61,15 @@ def pending_bytes(model: torch.nn.Module, autocast: bool, sharding: Sharding) ->
     pending: Counter[torch.device] = Counter()
     largest: Counter[torch.device] = Counter()
     for weight in model.parameters():
-        count = getattr(weight, "ds_numel", weight.numel())
+        count = full_shape(weight).numel()
         cast = 2 * (autocast and weight.dtype == torch.float32)
         # Autocast keeps its copy of a trainable weight until the pass ends, even if the layer is recomputed.
         pending[weight.device] += weight.requires_grad * int(count * (weight.element_size() * sharding.gradient_share))
         pending[weight.device] += weight.requires_grad * count * cast
         # One gradient at a time exists twice, in fp32 and in its weight's dtype, before it is added to the sum.
         largest[weight.device] = max(largest[weight.device], weight.requires_grad * count * (4 + weight.element_size()))
-    head = model.get_output_embeddings().weight  # type: ignore[operator]
-    vocabulary = getattr(head, "ds_shape", head.shape)[0]
+    head = language_model(model).get_output_embeddings().weight
+    vocabulary = full_shape(head)[0]
     pending[head.device] += 4 * min(4096 * vocabulary, HEAD_TILE) + head.element_size() * sharding.buffer_weights
     return pending + largest
 

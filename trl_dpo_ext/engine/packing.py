@@ -142,7 +142,7 @@ def regroup(groups: Sequence[Group], ranks: int, budget: Budget) -> list[list[li
 
 
 def _filler(like: Pack | None) -> Pack:
-    """Repeats a verbatim pack, since its images run modules that plain tokens would skip."""
+    """Repeats a pack that runs as collated, since its images run modules that plain tokens would skip."""
     if like is not None:
         return replace(like, groups=[replace(group, filler=True) for group in like.groups])
     return filler_pack()
@@ -159,19 +159,19 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
     """Packs for the micro-batches of all ranks, which must call this together."""
     if not keep_batches:
         batches = [part for batch in batches for part in _separated(batch, budget)]
-    gathered = ranks.gather([(batch.groups, batch.verbatim) for batch in batches])
-    everyone = [[groups for groups, _ in own] for own in gathered]
+    of_ranks = ranks.gather([(batch.groups, batch.as_collated) for batch in batches])
+    everyone = [[groups for groups, _ in own] for own in of_ranks]
     counted = [group for own in everyone for groups in own for group in groups if not group.filler]
     if not counted:
         return Plan([], 0, 0)
     budget = budget.at_length(max(group.longest for group in counted))
-    verbatim = any(flag for own in gathered for _, flag in own)
-    example = next((batch for batch in reversed(batches) if batch.verbatim), None)
-    if verbatim and not all(any(flag for _, flag in own) for own in gathered):
+    as_collated = any(flag for own in of_ranks for _, flag in own)
+    example = next((batch for batch in reversed(batches) if batch.as_collated), None)
+    if as_collated and not all(any(flag for _, flag in own) for own in of_ranks):
         example = _shared(example, ranks)
-    if keep_batches or verbatim:
+    if keep_batches or as_collated:
         kept = [batch for batch in batches if batch.rows]  # `_filler` knows what an idle rank has to run.
-        packs = [b if b.verbatim or b.rows == len(b.groups) else _counted_only(b) for b in kept]
+        packs = [b if b.as_collated or b.rows == len(b.groups) else _counted_only(b) for b in kept]
         everyone = [[groups for groups in own if not all(group.filler for group in groups)] for own in everyone]
     else:
         if not budget.tree:  # What other architectures take beside their activations is unknown, but TRL's batch fits.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..tree.tensors import on_device
 from ..types import Pack
-from .head import TokenScores
+from .logits import TokenScores
 
 
 @dataclass

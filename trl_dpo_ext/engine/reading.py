@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from datasets import Dataset
@@ -11,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from ..data.collate import pack_of
 from ..parallel.ranks import Ranks
-from ..types import Pack
+from ..types import Batch, Collator, Group, Pack, Rows
 from .packing import Budget, Plan, plan
 
 WINDOW = 256  # Rows that each rank reads before they are packed.
@@ -20,32 +19,37 @@ WINDOW = 256  # Rows that each rank reads before they are packed.
 class RowLoader(DataLoader):
     """Each row once, on one rank. Accelerate's loaders repeat rows to even the ranks out."""
 
-    def __init__(self, dataset: Any, ranks: Ranks, **options: Any) -> None:
-        self.all_rows, self.options = dataset, options
+    def __init__(self, dataset: Rows, ranks: Ranks, collate: Collator, batch_size: int, workers: int = 0) -> None:
+        self.all_rows, self.options = dataset, (collate, batch_size, workers)
         if ranks.size > 1 and isinstance(dataset, Dataset):
             dataset = dataset.select(range(ranks.index, len(dataset), ranks.size) or [])
         elif ranks.size > 1:
             dataset = split_dataset_by_node(dataset, ranks.index, ranks.size)
+        self.rows = dataset
         # With a generator of its own, reading leaves the random state of training alone.
-        super().__init__(dataset, generator=torch.Generator(), **options)
+        super().__init__(dataset, batch_size, num_workers=workers, collate_fn=collate, generator=torch.Generator())
+
+    def groups(self) -> Iterator[Group]:
+        for batch in self:
+            yield from batch["pack"].groups
 
 
-def unsplit(loader: Any) -> Any:
-    return RowLoader(loader.all_rows, Ranks(), **loader.options) if isinstance(loader, RowLoader) else loader
+def unsplit(loader: DataLoader) -> DataLoader:
+    return RowLoader(loader.all_rows, Ranks(), *loader.options) if isinstance(loader, RowLoader) else loader
 
 
-def as_micro_batch(batch: dict[str, Any]) -> Pack:
+def as_micro_batch(batch: Batch) -> Pack:
     return replace(pack_of(batch), tensors={key: value for key, value in batch.items() if key != "pack"})
 
 
-def read_plans(loader: Iterable[dict[str, Any]], ranks: Ranks, budget: Budget, keep_batches: bool) -> Iterator[Plan]:
+def read_plans(loader: Iterable[Batch], ranks: Ranks, budget: Budget, keep_batches: bool) -> Iterator[Plan]:
     """All ranks must read together. It ends when every rank's loader has."""
     batches = map(as_micro_batch, loader)
     while True:
         window: list[Pack] = []
         for batch in batches:
             window.append(batch)
-            if batch.verbatim or sum(pack.rows for pack in window) >= WINDOW:
+            if batch.as_collated or sum(pack.rows for pack in window) >= WINDOW:
                 break
         planned = plan(window, ranks, budget, keep_batches)
         if not planned.rows:

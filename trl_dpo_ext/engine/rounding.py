@@ -7,6 +7,7 @@ Rounding up or down at random, each with its share of the distance, keeps it (Za
 import torch
 from torch import Tensor
 
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # By the names that accelerate gives them.
 # How many fp32 values lie between two neighbours of each dtype. Counting through the bits of fp32 visits them in order.
 GAP = {torch.bfloat16: 1 << 16, torch.float16: 1 << 13}
 

@@ -12,8 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..compat.ops import without_dispatch
+from ..types import Options
+from .rounding import HALF_DTYPES
 
-HALF = (torch.bfloat16, torch.float16)
+HALF = tuple(HALF_DTYPES.values())
+Operation = Callable[..., object]
 _CASTS = {Tensor.half, Tensor.bfloat16}
 # These only pick rows, so the rows are widened and not the whole table.
 _LOOKUPS = {F.embedding, Tensor.__getitem__}
@@ -27,7 +30,7 @@ def _widen(value: Any) -> Any:
     return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
 
-def _writes_to_first(function: Callable[..., Any]) -> bool:
+def _writes_to_first(function: Operation) -> bool:
     name = function.__name__
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
@@ -36,12 +39,14 @@ class Wide(Tensor):
     """A tensor whose operations all run in fp32."""
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Operation, types: object, args: tuple[Any, ...] = (), kwargs: Options | None = None
+    ) -> object:
         with without_dispatch():
             return cls._marked(cls._compute(function, args, kwargs or {}))
 
     @classmethod
-    def _compute(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _compute(cls, function: Operation, args: tuple[Any, ...], kwargs: Options) -> object:
         if function in _LOOKUPS:
             return _widen(function(*args, **kwargs))
         if function in _CASTS:
@@ -52,7 +57,7 @@ class Wide(Tensor):
         return function(*wide, **{name: _widen(value) for name, value in kwargs.items()})
 
     @classmethod
-    def _marked(cls, value: Any) -> Any:
+    def _marked(cls, value: Any) -> object:
         if type(value) is Tensor:
             return value.as_subclass(cls)
         return type(value)(map(cls._marked, value)) if type(value) in (list, tuple) else value
@@ -80,11 +85,11 @@ class Split(Wide):
     """As `Wide`, but linear layers stay on a GPU's tensor cores, which have no fp32. It has no gradients."""
 
     @classmethod
-    def _compute(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _compute(cls, function: Operation, args: tuple[Any, ...], kwargs: Options) -> object:
         name = function.__name__
         if name in ("linear", "mm", "matmul", "addmm") and len(args) > 1 and kwargs.keys() <= {"bias", "out"}:
             x, weight, *bias = (*args[1:], args[0]) if name == "addmm" else args
-            # Any other subclass is a quantized weight, which has a product of its own.
+            # Each other subclass is a quantized weight, which has a product of its own.
             if type(weight) in (Tensor, torch.nn.Parameter, cls) and weight.ndim == 2 and x.ndim > 1:
                 return split_product(x, weight.T if name == "linear" else weight, *bias, **kwargs)
         return super()._compute(function, args, kwargs)

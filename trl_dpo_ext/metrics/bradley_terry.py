@@ -1,9 +1,11 @@
 """How well P(chosen beats rejected) = sigmoid(reward margin) fits the labels."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 Z = 1.959963984540054
 BINS = 10
@@ -84,7 +86,10 @@ def length_controlled_accuracy(credits: np.ndarray, length_difference: np.ndarra
 
 
 def bradley_terry_metrics(
-    chosen_rewards: Any, rejected_rewards: Any, prompts: Any = None, tie_tolerance: Any = 0.0
+    chosen_rewards: ArrayLike,
+    rejected_rewards: ArrayLike,
+    prompts: Sequence[object] | np.ndarray | None = None,
+    tie_tolerance: ArrayLike = 0.0,
 ) -> dict[str, float]:
     """Accuracy with its 95% interval, tie rate, negative log-likelihood, Brier score and calibration error.
 

@@ -3,7 +3,6 @@
 import csv
 import json
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 
@@ -12,7 +11,7 @@ from ..data.cells import needs_text_mark
 FORMATS = (".parquet", ".jsonl", ".csv")
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return f"'{value}" if isinstance(value, str) and needs_text_mark(value) else value

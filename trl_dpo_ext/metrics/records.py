@@ -11,6 +11,7 @@ from ..types import Pack
 from .bradley_terry import sigmoid
 from .table import table_metrics
 
+Table = dict[str, np.ndarray]  # The columns of a score table.
 PLACE = ("row", "chosen_index", "rejected_index", "prompt_id", "counted")
 
 
@@ -31,7 +32,7 @@ class Scored:
         )
         return policy, reference
 
-    def table(self, beta: float, token_noise: float) -> dict[str, np.ndarray]:
+    def table(self, beta: float, token_noise: float) -> Table:
         """The columns of the score table."""
         policy, reference = self.policy, self.reference
         columns = {
@@ -83,7 +84,7 @@ class Records:
         return Scored(policy, reference, dict(zip(PLACE, place[order].T, strict=True)))
 
 
-def logged_metrics(scored: Scored, table: dict[str, np.ndarray]) -> dict[str, float]:
+def logged_metrics(scored: Scored, table: Table) -> dict[str, float]:
     """TRL's keys and the `bt/` keys."""
     chosen, rejected = table["chosen_tokens"].sum(), table["rejected_tokens"].sum()
 

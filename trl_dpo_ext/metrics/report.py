@@ -5,7 +5,6 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -13,7 +12,7 @@ import pandas as pd
 from datasets import Dataset
 
 from ..data.rows import read_row
-from ..data.turns import DataError
+from ..data.turns import Cell, DataError, Row
 from . import plots
 from .table import SAMPLES_FILE, SCORE_COLUMNS, table_metrics, tied_margins
 
@@ -34,7 +33,7 @@ class Report:
         return f"Report({self.path})"
 
 
-def _as_text(value: Any, keep_end: bool = False) -> str:
+def _as_text(value: Cell, keep_end: bool = False) -> str:
     if isinstance(value, list):
         value = "\n\n".join(
             (f"{turn['role']}: " if len(value) > 1 else "") + str(turn.get("content") or turn.get("tool_calls") or "")
@@ -45,7 +44,7 @@ def _as_text(value: Any, keep_end: bool = False) -> str:
     return "… " + value[-MAX_TEXT:] if keep_end else value[:MAX_TEXT] + " …"
 
 
-def _disputed_pair(row: dict[str, Any]) -> dict[str, Any]:
+def _disputed_pair(row: dict[str, Cell]) -> dict[str, Cell]:
     try:
         texts = read_row(row).as_row()
     except DataError:  # The table has tokens only.
@@ -58,7 +57,7 @@ def _disputed_pair(row: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _breakdown(table: Any, name: str, columns: Mapping[str, np.ndarray]) -> list[dict[str, Any]]:
+def _breakdown(table: Dataset, name: str, columns: Mapping[str, np.ndarray]) -> list[dict[str, Cell]]:
     """By value for the most frequent values, or by quintile for numbers with many values."""
     values = table[name].to_pandas()
     if not isinstance(next(iter(values.dropna()), ""), str | int | float | bool | np.generic):
@@ -77,7 +76,10 @@ def _breakdown(table: Any, name: str, columns: Mapping[str, np.ndarray]) -> list
     ]
 
 
-def _read_log(log: Any) -> list[Mapping[str, Any]]:
+Log = str | Path | Sequence[Row]  # A folder, its trainer_state.json, or the log history.
+
+
+def _read_log(log: Log | None) -> list[Row]:
     if isinstance(log, str | Path):
         path = Path(log, "trainer_state.json") if Path(log).is_dir() else Path(log)
         if Path(log).is_dir() and not path.exists():  # `save_model` alone writes none.
@@ -95,18 +97,18 @@ def _numbers(values: np.ndarray, name: str) -> np.ndarray:
         raise ValueError(f"The table's column `{name}` must hold numbers ({error}). Score the data again.") from None
 
 
-def _latest_samples(log: Any) -> list[dict[str, Any]]:
+def _latest_samples(log: Log | None) -> list[dict[str, Cell]]:
     """The answers that `SampleAnswersCallback` left in a run's folder: each prompt's first, and its last."""
     file = Path(log, SAMPLES_FILE) if isinstance(log, str | Path) else None
     lines = file.read_text(encoding="utf-8").split("\n") if file and file.exists() else []
-    by_prompt: dict[str, list[Any]] = {}
+    by_prompt: dict[str, list[dict[str, Cell]]] = {}
     for row in map(json.loads, filter(None, lines)):
         by_prompt.setdefault(_as_text(row["prompt"], True), []).append(row)
     return [{"prompt": text, "rows": rows[:1] + rows[1:][-1:]} for text, rows in by_prompt.items()][:DISPUTED]
 
 
 def write_report(
-    table: Dataset, path: str | Path | None = None, log: Any = None, by: str | Sequence[str] | None = None
+    table: Dataset, path: str | Path | None = None, log: Log | None = None, by: str | Sequence[str] | None = None
 ) -> Report:
     """Turn a score table into one HTML page that needs no network.
 

@@ -1,8 +1,11 @@
 """What each of PEFT's methods needs. A method is listed only with a test against the model's own forward pass."""
 
-from typing import Any
+from typing import cast
 
+from accelerate.utils import is_peft_model
 from torch.nn import Module
+
+from ..types import AdapterConfig, PeftModel
 
 # These change each token's activations by itself, which is what the tree needs.
 TOKENWISE = frozenset({"LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "LN_TUNING"})
@@ -26,18 +29,26 @@ REFUSED = {
 ACROSS_TOKENS = ("alora_invocation_tokens", "velora_config", "monteclora_config", "arrow_config")
 
 
-def adapter_configs(model: Module) -> dict[str, Any]:
-    """PEFT's config for each adapter's name. PEFT is optional, so its types are not imported."""
+def as_peft(model: Module) -> PeftModel | None:
+    return cast(PeftModel, model) if is_peft_model(model) else None
+
+
+def adapter_configs(model: Module) -> dict[str, AdapterConfig]:
+    """By the adapters' names."""
     return getattr(model, "peft_config", {})
 
 
-def refuse_unknown_method(config: Any) -> None:
-    if (method := config.peft_type.value) not in METHODS:
+def method_of(config: AdapterConfig) -> str:
+    return getattr(config.peft_type, "value", "")
+
+
+def refuse_unknown_method(config: AdapterConfig) -> None:
+    if (method := method_of(config)) not in METHODS:
         cause = REFUSED.get(method, "its scores have not been tested")
         raise ValueError(f"A {method} adapter is not supported, since {cause}. Use LoRA or another method.")
 
 
-def is_tokenwise(config: Any) -> bool:
+def is_tokenwise(config: AdapterConfig) -> bool:
     return config.peft_type in TOKENWISE and not any(getattr(config, name, None) for name in ACROSS_TOKENS)
 
 
@@ -46,7 +57,7 @@ def passes_a_cache(model: Module) -> bool:
     return any(config.peft_type in ("PREFIX_TUNING", "CARTRIDGE") for config in adapter_configs(model).values())
 
 
-def starts_at_random(config: Any) -> bool:
+def starts_at_random(config: AdapterConfig | None) -> bool:
     """Whether a new adapter changes the model before any training."""
     inits = getattr(config, "init_lora_weights", True), getattr(config, "init_weights", True)
     return config is not None and (config.is_prompt_learning or config.peft_type in RANDOM_AT_FIRST or False in inits)

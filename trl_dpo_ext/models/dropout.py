@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)")
-Rate = tuple[Any, str, float]
+Rate = tuple[object, str, float]
 
 
 def dropout_rates(model: torch.nn.Module) -> list[Rate]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from torch.nn import Module
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.utils import create_model_from_path
 
@@ -14,6 +15,7 @@ from ..compat.hub import optional_file
 from ..compat.patch import attributes
 from ..compat.quantized import keep_gradients_flowing
 from ..compat.wrappers import language_model
+from ..types import Model
 from .adapters import adapter_configs, refuse_unknown_method
 from .families import refuse_encoder_decoder
 from .limits import vocabulary_size
@@ -32,10 +34,10 @@ def is_adapter(name: str | Path) -> bool:
 def base_of(adapter: str | Path) -> str:
     from peft import PeftConfig
 
-    return PeftConfig.from_pretrained(str(adapter)).base_model_name_or_path
+    return PeftConfig.from_pretrained(str(adapter)).base_model_name_or_path or ""
 
 
-def _saved_vocabulary(adapter: str, base: Any) -> int | None:
+def _saved_vocabulary(adapter: str, base: PreTrainedModel) -> int | None:
     """PEFT saves the embeddings with an adapter if tokens were added."""
     file = optional_file(adapter, "adapter_model.safetensors")
     if file is None:
@@ -47,7 +49,7 @@ def _saved_vocabulary(adapter: str, base: Any) -> int | None:
         return weights.get_slice(names[0]).get_shape()[0] if names else None
 
 
-def load_model(name: str | Path, *, trainable: bool = False, base: str | None = None, **options: Any) -> Any:
+def load_model(name: str | Path, *, trainable: bool = False, base: str | None = None, **options: Any) -> Model:
     """A Hub id or a folder. An adapter comes on its own base, or on `base`. `options` go to `from_pretrained`."""
     if not is_adapter(name):
         return create_model_from_path(str(name), **options)
@@ -75,12 +77,12 @@ def load_model(name: str | Path, *, trainable: bool = False, base: str | None = 
     return model
 
 
-def load_on(device: torch.device | None, name: str | Path, **options: Any) -> Any:
+def load_on(device: torch.device | None, name: str | Path, **options: Any) -> Model:
     model = load_model(name, **options)
     return model if getattr(model, "is_loaded_in_8bit", False) else model.to(device)  # That one is placed as it loads.
 
 
-def tokenizer_home(name: Any, model: Any) -> str:
+def tokenizer_home(name: str | Path | Module, model: Model) -> str:
     """An adapter's folder may have a tokenizer of its own, with added tokens or another chat template."""
     if isinstance(name, str | Path) and has_file(str(name), "tokenizer_config.json"):
         return str(name)
@@ -89,11 +91,11 @@ def tokenizer_home(name: Any, model: Any) -> str:
     return model.config.name_or_path
 
 
-def load_tokenizer(name: Any, model: Any) -> Any:
+def load_tokenizer(name: str | Path | Module, model: Model) -> PreTrainedTokenizerBase:
     return AutoTokenizer.from_pretrained(tokenizer_home(name, model))
 
 
-def prepare_model(model: Any) -> None:
+def prepare_model(model: Module) -> None:
     """Refuses a model whose scores would be wrong."""
     base = language_model(model)
     refuse_encoder_decoder(base.config)

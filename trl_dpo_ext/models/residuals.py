@@ -4,13 +4,13 @@ PEFT cannot make that choice again when it loads the adapter, so a run saves the
 """
 
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..parallel.shards import whole
+from ..parallel.shards import gathered
+from ..types import Options
 from .adapters import adapter_configs
 
 MOVED = "reference/moved.weights"
@@ -23,7 +23,7 @@ def has_unrepeatable_start(config: object) -> bool:
     return str(getattr(config, "init_lora_weights", "")).startswith(UNREPEATABLE_STARTS)
 
 
-def _lora_layers(model: Module, adapter: str) -> dict[str, Any]:
+def _lora_layers(model: Module, adapter: str) -> Options:
     layers = ((name, layer) for name, layer in model.named_modules() if hasattr(type(layer), "get_base_layer"))
     return {name: layer for name, layer in layers if adapter in getattr(layer, "lora_A", ())}
 
@@ -35,7 +35,7 @@ def moved_part(model: Module) -> dict[str, Tensor]:
         _moved[model] = {}
         for name, layer in _lora_layers(model, adapter).items():
             for part, owner in (("a", layer.lora_A[adapter]), ("b", layer.lora_B[adapter]), ("row", layer.base_layer)):
-                with whole(owner.weight) as weight:
+                with gathered(owner.weight) as weight:
                     _moved[model][f"{name}.{part}"] = (weight[0] if part == "row" else weight).to("cpu", copy=True)
     return _moved.get(model, {})
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+import trl
+from accelerate import Accelerator
 
 T = TypeVar("T")
 
@@ -24,7 +26,7 @@ class Ranks:
         return values
 
 
-def check_launch(accelerator: Any, args: Any) -> None:
+def check_launch(accelerator: Accelerator, args: trl.DPOConfig) -> None:
     """Refuse a launch that is not what the user asked for."""
     launched = int(os.environ.get("WORLD_SIZE", 1))
     if launched > 1 and not (torch.distributed.is_initialized() and accelerator.num_processes == launched):

@@ -6,23 +6,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate import DeepSpeedPlugin
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.integrations import deepspeed_config
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import set_zero3_state
 
-
-def is_partitioned(tensor: Tensor) -> bool:
-    return hasattr(tensor, "ds_tensor")
-
-
-def local_part(tensor: Any) -> Tensor:
-    """The tensor that holds this rank's share of a weight."""
-    if isinstance(tensor, DTensor):
-        return tensor._local_tensor
-    return tensor.ds_tensor if is_partitioned(tensor) else tensor
+from ..compat.sharded import built_like, full_shape, is_partitioned, local_part
+from ..types import Options
 
 
 def part_like(source: Tensor, target: Tensor) -> Tensor:
@@ -35,7 +30,7 @@ def part_like(source: Tensor, target: Tensor) -> Tensor:
 
 
 @contextmanager
-def whole(tensor: Tensor) -> Iterator[Tensor]:
+def gathered(tensor: Tensor) -> Iterator[Tensor]:
     """One weight in full, for a moment. If it is sharded, all ranks must call this together."""
     if is_partitioned(tensor):
         import deepspeed
@@ -47,7 +42,7 @@ def whole(tensor: Tensor) -> Iterator[Tensor]:
 
 
 @torch.no_grad()
-def assign(parameter: Any, value: Tensor) -> None:
+def assign(parameter: Tensor, value: Tensor) -> None:
     """Set a weight, sharded or not, from its full value."""
     if isinstance(parameter, DTensor):
         value = distribute_tensor(value.to(parameter.device), parameter.device_mesh, parameter.placements)
@@ -56,7 +51,7 @@ def assign(parameter: Any, value: Tensor) -> None:
     local_part(parameter).data.copy_(part_like(value, parameter))
 
 
-def copy_model(model: Any) -> Any:
+def copy_model(model: PreTrainedModel) -> PreTrainedModel:
     """An independent copy. Under ZeRO-3 it is built sharded, and filled shard by shard."""
     if not any(map(is_partitioned, model.parameters())):
         return copy.deepcopy(model)
@@ -65,10 +60,10 @@ def copy_model(model: Any) -> Any:
     # If transformers opened this context itself, it would gather every weight to fill it with random numbers.
     sharding = deepspeed.zero.Init(config_dict_or_path=deepspeed_config(), dtype=model.dtype)
     with torch.random.fork_rng(), no_init_weights(), sharding, set_zero3_state():
-        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+        twin = built_like(model)
     twin.tie_weights()
     ours, theirs = dict(twin.named_parameters()), dict(model.named_parameters())
-    if {n: getattr(p, "ds_shape", None) for n, p in ours.items()} != {n: p.ds_shape for n, p in theirs.items()}:
+    if {n: full_shape(p) for n, p in ours.items()} != {n: full_shape(p) for n, p in theirs.items()}:
         raise ValueError("The sharded model differs from its config, so it cannot be copied. Pass a `ref_model`.")
     for name, parameter in theirs.items():
         local_part(ours[name]).data.copy_(local_part(parameter))
@@ -86,12 +81,12 @@ def gather_by_layer(model: torch.nn.Module) -> None:
             set_z3_leaf_module(module, True)
 
 
-def inference_engine(model: Any, plugin: Any, offload: bool = False) -> Any:
+def inference_engine(model: Module, plugin: DeepSpeedPlugin, offload: bool = False) -> Any:
     """A ZeRO-3 engine without an optimizer, in the precision of the training engine."""
     import deepspeed
 
     training = plugin.deepspeed_config
-    zero: dict[str, Any] = {"stage": 3, "stage3_param_persistence_threshold": 0}
+    zero: Options = {"stage": 3, "stage3_param_persistence_threshold": 0}
     if offload:
         zero["offload_param"] = {"device": "cpu"}
     elif plugin.zero_stage == 3 and "offload_param" in training["zero_optimization"]:
@@ -113,7 +108,7 @@ def gathered_state_dict(model: torch.nn.Module, keep: bool) -> dict[str, Tensor]
     if adapters := set(getattr(model, "peft_config", ())):
         state = {name: t for name, t in state.items() if t.requires_grad or adapters & set(name.split("."))}
     for tensor in {id(tensor): tensor for tensor in state.values()}.values():
-        with whole(tensor) as full:
+        with gathered(tensor) as full:
             if keep:
                 copies[id(tensor)] = full.to("cpu", copy=True)
     return {name: copies[id(tensor)] for name, tensor in state.items()} if keep else {}

@@ -2,13 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
+from accelerate import DeepSpeedPlugin
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch.nn import Module
 
 from ..parallel.ranks import Ranks
 from ..parallel.shards import local_part
+from ..types import Options
 from .fingerprint import digest, tensor_digests
 from .models import SeparateModel, identity
 from .scores import Reference
@@ -47,7 +49,7 @@ def save_reference(folder: Path, reference: Reference, synced: bool, tokens: int
         (folder / RECORD).write_text(json.dumps(record, indent=1))
 
 
-def read_record(folder: Path, ranks: Ranks) -> dict[str, Any] | None:
+def read_record(folder: Path, ranks: Ranks) -> Options | None:
     """From whichever rank has it, since ranks need not share a disk. None for a checkpoint of stock TRL."""
     own = (folder / RECORD).read_text() if (folder / RECORD).exists() else None
     text = next((text for text in ranks.gather(own) if text is not None), None)
@@ -57,7 +59,7 @@ def read_record(folder: Path, ranks: Ranks) -> dict[str, Any] | None:
         raise ValueError(f"{folder / RECORD} is damaged. Resume from an earlier checkpoint.") from None
 
 
-def restore_reference(folder: Path, record: dict[str, Any], reference: Reference, syncing: bool) -> None:
+def restore_reference(folder: Path, record: Options, reference: Reference, syncing: bool) -> None:
     """Load a synced reference, or make sure that the present one is the checkpoint's."""
     source = reference.source
     if record["synced"]:
@@ -82,7 +84,7 @@ def restore_reference(folder: Path, record: dict[str, Any], reference: Reference
         )
 
 
-def check_unrecorded(folder: Path, reference: Reference, policy: Any, implicit: bool, synced: bool) -> None:
+def check_unrecorded(folder: Path, reference: Reference, policy: Module, implicit: bool, synced: bool) -> None:
     """What can still be told of a checkpoint from stock TRL, once its weights are in the policy."""
     if synced:
         raise ValueError(
@@ -96,7 +98,7 @@ def check_unrecorded(folder: Path, reference: Reference, policy: Any, implicit: 
         )
 
 
-def check_zero_layout(folder: Path, record: dict[str, Any] | None, ranks: Ranks, plugin: Any) -> None:
+def check_zero_layout(folder: Path, record: Options | None, ranks: Ranks, plugin: DeepSpeedPlugin) -> None:
     """ZeRO's optimizer state is cut for one number of ranks, and plain training cannot read it."""
     steps = sorted(path for path in folder.glob("global_step*") if not path.name.endswith("_universal"))
     if not steps:

@@ -3,17 +3,19 @@
 import importlib.metadata
 import json
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import xxhash
+from transformers import PreTrainedConfig
 
-from ..parallel.shards import whole
+from ..compat.wrappers import ADAPTER_SWITCHES, NAME_SETTING
+from ..parallel.shards import gathered
+from ..types import AdapterConfig, Options
 
 # Settings that cannot change a log-probability. Anything else in a config counts.
 HARMLESS = frozenset(
     {
-        "_name_or_path", "architectures", "transformers_version", "use_cache", "dtype", "pad_token_id", "bos_token_id",
+        NAME_SETTING, "architectures", "transformers_version", "use_cache", "dtype", "pad_token_id", "bos_token_id",
         "eos_token_id", "output_router_logits", "router_aux_loss_coef",
         "base_model_name_or_path", "inference_mode", "revision", "auto_mapping", "peft_version", "lora_dropout",
     }
@@ -23,25 +25,25 @@ SCORING_VERSION = "0.1.0"
 UNREADABLE = "unreadable"  # Offloaded weights, and state that is no tensor.
 
 
-def as_bytes(tensor: torch.Tensor) -> Any:
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     text = json.dumps(value, sort_keys=True, default=lambda x: sorted(x) if isinstance(x, set) else str(x))
     return xxhash.xxh3_128_hexdigest(text.encode())
 
 
-def _tensor_digest(tensor: Any) -> str:
+def _tensor_digest(tensor: object) -> str:
     if not isinstance(tensor, torch.Tensor) or tensor.is_meta:
         return UNREADABLE
     if hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "full_tensor"):  # Quantized tensor subclasses.
         return digest([_tensor_digest(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]])
-    with whole(tensor) as full:
+    with gathered(tensor) as full:
         return f"{full.dtype}{tuple(full.shape)}{xxhash.xxh3_128_hexdigest(as_bytes(full))}"
 
 
-def tensor_digests(tensors: Iterable[tuple[str, Any]]) -> dict[str, str]:
+def tensor_digests(tensors: Iterable[tuple[str, object]]) -> dict[str, str]:
     """Sharded weights are gathered one at a time, so all ranks must call this together."""
     named = dict(tensors)
     distinct = {id(tensor): tensor for tensor in named.values()}
@@ -49,22 +51,21 @@ def tensor_digests(tensors: Iterable[tuple[str, Any]]) -> dict[str, str]:
     return {name: digests[id(tensor)] for name, tensor in named.items()}
 
 
-def settings(config: Any) -> dict[str, Any]:
-    def relevant(values: dict[Any, Any]) -> dict[str, Any]:
+def settings(config: PreTrainedConfig | AdapterConfig) -> Options:
+    def relevant(values: Options) -> Options:
         kept = {str(key): value for key, value in values.items() if key not in HARMLESS}
         return {key: relevant(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
     return relevant(config.to_dict())
 
 
-def structure(model: torch.nn.Module, leave_out: Iterable[str] = ()) -> list[Any]:
+def structure(model: torch.nn.Module, leave_out: Iterable[str] = ()) -> list[object]:
     """What decides the output beside weights and config: module classes, buffers, and adapter scales and switches."""
     skipped = tuple(leave_out)
     modules = [(name, m) for name, m in model.named_modules() if not set(name.split(".")) & set(skipped)]
-    switches = ("scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
     return [
         [(name, type(module).__qualname__) for name, module in modules],
-        [] if skipped else [[module.__dict__.get(switch) for switch in switches] for _, module in modules],
+        [] if skipped else [[module.__dict__.get(switch) for switch in ADAPTER_SWITCHES] for _, module in modules],
         tensor_digests(model.named_buffers()),
         [SCORING_VERSION, *map(importlib.metadata.version, ("torch", "transformers"))],
     ]

@@ -4,40 +4,47 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, cast
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from ..compat.wrappers import language_model
 from ..engine.rounding import GAP, Dice, round_into
+from ..models.adapters import adapter_configs
 from ..notices import notify
-from ..parallel.shards import assign, copy_model, local_part, part_like, reshard, whole
+from ..parallel.shards import assign, copy_model, gathered, local_part, part_like, reshard
+from ..types import Model, Options, PeftModel
 from .fingerprint import as_bytes, digest, settings, structure, tensor_digests
 
 
-def _adapter_settings(model: Any) -> dict[str, Any]:
-    return {name: settings(config) for name, config in getattr(model, "peft_config", {}).items()}
+def _adapter_settings(model: Module) -> Options:
+    return {name: settings(config) for name, config in adapter_configs(model).items()}
 
 
 class SeparateModel:
     """A second model. If it is our own copy, its weights can wait in a temporary file while they are not needed."""
 
-    def __init__(self, model: Any, owned: bool) -> None:
+    def __init__(self, model: Model, owned: bool) -> None:
         self.module, self.owned = model, owned
-        self.wrapped = model
+        self.wrapped: Module = model  # Inside DeepSpeed or FSDP, if it is sharded.
         self.weights = tensor_digests(model.state_dict(keep_vars=True).items())
         self.description = [self.weights, structure(model), _adapter_settings(model)]
         self._file: IO[bytes] | None = None
         self._shapes: list[torch.Size] = []
 
     @classmethod
-    def copy_of(cls, policy: Any) -> "SeparateModel":
-        return cls(copy_model(policy).requires_grad_(False).eval(), owned=True)
+    def copy_of(cls, policy: Model) -> "SeparateModel":
+        return cls(copy_model(language_model(policy)).requires_grad_(False).eval(), owned=True)
 
     @property
     def parked(self) -> bool:
         return bool(self._shapes)
+
+    @property
+    def can_park(self) -> bool:
+        return self.owned and not self.parked
 
     def live_weights(self) -> dict[str, Tensor]:
         """The weights that the user can still reach."""
@@ -56,7 +63,7 @@ class SeparateModel:
             self._shapes = []
 
     @contextmanager
-    def active(self, policy: Any) -> Iterator[Any]:
+    def active(self, policy: Module) -> Iterator[Module]:
         self.bring_back()
         yield self.wrapped
         reshard(self.module)
@@ -65,7 +72,7 @@ class SeparateModel:
         """Free the weights. They are kept on disk, since a later `evaluate` may bring pairs that have no score yet."""
         shards = list(self.shards().values())
         plain = all(type(p) is torch.nn.Parameter and not p.is_meta for p in self.module.parameters())
-        if self.parked or not (self.owned and plain):
+        if not (self.can_park and plain):
             return
         self._release_gathered()
         if self._file is None:
@@ -85,8 +92,8 @@ class SeparateModel:
             shard.data = shard.new_empty(0)
 
     def _release_gathered(self) -> None:
-        if hasattr(self.wrapped, "empty_partition_cache"):
-            self.wrapped.empty_partition_cache()
+        if release := getattr(self.wrapped, "empty_partition_cache", None):
+            release()
 
     @torch.no_grad()
     def update(self, shard_for: Callable[[str, Tensor], Tensor], weight: float = 1.0, dice: Dice | None = None) -> None:
@@ -101,20 +108,20 @@ class SeparateModel:
             else:
                 shard.lerp_(goal, weight)
 
-    def follow(self, policy: Any, weight: float, dice: Dice) -> None:
+    def follow(self, policy: Module, weight: float, dice: Dice) -> None:
         """TR-DPO's update (arXiv 2404.09656)."""
         reshard(policy)
         sources = dict(zip(self.shards(), policy.parameters(), strict=True))
         self.update(lambda name, parameter: part_like(sources[name], parameter), weight, dice)
 
 
-def _adds_nothing(model: Any, trainable: dict[str, Tensor]) -> bool:
+def _adds_nothing(model: Module, trainable: dict[str, Tensor]) -> bool:
     """Whether the adapter is a plain LoRA that has not been trained, so that turning it off gives the same model."""
-    if any(config.peft_type != "LORA" for config in model.peft_config.values()):
+    if any(config.peft_type != "LORA" for config in adapter_configs(model).values()):
         return False
     parts = {name: set(name.split(".")) for name, _ in model.named_parameters()}
     factors = {"lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B"}
-    adapter = {name for name in parts if parts[name] & set(model.peft_config)}
+    adapter = {name for name in parts if parts[name] & set(adapter_configs(model))}
     return adapter == set(trainable) and all(
         parts[name] & factors
         and not (parts[name] & {"lora_B", "lora_embedding_A"} and not value.is_meta and value.any())
@@ -125,9 +132,9 @@ def _adds_nothing(model: Any, trainable: dict[str, Tensor]) -> bool:
 class EarlierAdapter:
     """The policy's own base model, under the trainable weights that it had at the start, or under no adapter."""
 
-    def __init__(self, policy: Any, base_only: bool = False, start: dict[str, Tensor] | None = None) -> None:
+    def __init__(self, policy: Model, base_only: bool = False, start: dict[str, Tensor] | None = None) -> None:
         """`start` has the weights that a run began with, or none for no adapter. By default, the present ones."""
-        self.module = policy
+        self.module = cast(PeftModel, policy)
         trainable = [name for name, parameter in policy.named_parameters() if parameter.requires_grad]
         if start is None:
             start = {} if base_only else self._values(trainable)
@@ -137,7 +144,7 @@ class EarlierAdapter:
         self.disabled = base_only or (not self.start and bool(trainable))
         self._replaced = set(trainable)
         # An adapter that is off is left out of the key, so that a sweep over ranks or seeds shares its scores.
-        off = set(policy.peft_config) if self.disabled else set()
+        off = set(adapter_configs(policy)) if self.disabled else set()
         state = policy.state_dict(keep_vars=True).items()
         self.weights = tensor_digests((name, value) for name, value in state if not off & set(name.split(".")))
         self.weights |= tensor_digests(self.start.items())
@@ -145,7 +152,7 @@ class EarlierAdapter:
 
     def shared_identity(self) -> str:
         """Of the base model's weights that training leaves alone."""
-        adapters, state = set(self.module.peft_config), self.module.state_dict(keep_vars=True)
+        adapters, state = set(adapter_configs(self.module)), self.module.state_dict(keep_vars=True)
         trained = {id(state[name]) for name in self.start if name in state}
         shared = (name for name in self.weights if name in state and id(state[name]) not in trained)
         return identity({name: self.weights[name] for name in shared if not adapters & set(name.split("."))})
@@ -157,7 +164,7 @@ class EarlierAdapter:
     def _values(self, names: Iterable[str]) -> dict[str, Tensor]:
         values = {}
         for name in names:
-            with whole(self.module.get_parameter(name)) as full:
+            with gathered(self.module.get_parameter(name)) as full:
                 values[name] = full.clone()
         return values
 
@@ -167,7 +174,7 @@ class EarlierAdapter:
             assign(self.module.get_parameter(name), value)
 
     @contextmanager
-    def active(self, policy: Any) -> Iterator[Any]:
+    def active(self, policy: Module) -> Iterator[Module]:
         if self.disabled:
             flags = [(parameter, parameter.requires_grad) for parameter in self.module.parameters()]
             prompt_learning = self.module.active_peft_config.is_prompt_learning
@@ -185,6 +192,9 @@ class EarlierAdapter:
             yield policy
         finally:
             self._assign(current)
+
+
+Source = SeparateModel | EarlierAdapter
 
 
 def identity(weights: dict[str, str]) -> str:

@@ -3,23 +3,30 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
+import trl
+from accelerate import Accelerator
 from accelerate.utils import is_peft_model
+from torch.nn import Module
+from transformers import PreTrainedTokenizerBase
 from trl.models import prepare_fsdp
 
-from ..config import option
-from ..engine.choices import HALF_DTYPES
+from ..engine.rounding import HALF_DTYPES
 from ..models.load import load_model, prepare_model
 from ..parallel.shards import gather_by_layer, inference_engine
-from .models import EarlierAdapter, SeparateModel
+from ..types import Model
+from .models import EarlierAdapter, SeparateModel, Source
 from .scores import check_vocabulary
 
 
 def reference_source(
-    model: Any, ref_model: Any, args: Any, tokenizer: Any, base_only: bool
-) -> SeparateModel | EarlierAdapter:
+    model: Model,
+    ref_model: str | Path | Model | None,
+    args: trl.DPOConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    base_only: bool,
+) -> Source:
     trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
     if isinstance(ref_model, torch.nn.Module) and not trained.isdisjoint(map(id, ref_model.parameters())):
         raise ValueError(
@@ -32,7 +39,7 @@ def reference_source(
     if ref_model is None:
         return EarlierAdapter(model, base_only) if is_peft_model(model) else SeparateModel.copy_of(model)
     by_name = isinstance(ref_model, str | Path)
-    if by_name:
+    if isinstance(ref_model, str | Path):
         options = {"dtype": model.dtype, **(args.model_init_kwargs or {}), "device_map": None}
         ref_model = load_model(ref_model, **options)
     prepare_model(ref_model)
@@ -40,8 +47,9 @@ def reference_source(
     return SeparateModel(ref_model, owned=by_name)
 
 
-def place_reference(source: SeparateModel, accelerator: Any, args: Any) -> None:
-    plugin, sharding = accelerator.state.deepspeed_plugin, option(args, "ref_sharding")
+def place_reference(source: SeparateModel, accelerator: Accelerator, sharding: str) -> None:
+    """`sharding` is the option `ref_sharding`."""
+    plugin = accelerator.state.deepspeed_plugin
     if plugin is not None and sharding != "none":
         gather_by_layer(source.module)
         source.wrapped = inference_engine(source.module, plugin, offload=sharding == "offload")
@@ -55,7 +63,7 @@ def place_reference(source: SeparateModel, accelerator: Any, args: Any) -> None:
         source.module.to(accelerator.device)
 
 
-def _cast_as_deepspeed_does(model: Any, accelerator: Any) -> None:
+def _cast_as_deepspeed_does(model: Module, accelerator: Accelerator) -> None:
     """Weights only: rotary frequencies in half precision would shift every position."""
     for parameter in model.to(accelerator.device).parameters():
         if parameter.is_floating_point():
@@ -63,7 +71,7 @@ def _cast_as_deepspeed_does(model: Any, accelerator: Any) -> None:
 
 
 @contextmanager
-def before_the_engine(model: Any, accelerator: Any) -> Iterator[None]:
+def before_the_engine(model: Module, accelerator: Accelerator) -> Iterator[None]:
     """Lets a policy run before DeepSpeed's training engine exists, and leaves nothing in that engine's way."""
     plugin = accelerator.state.deepspeed_plugin
     if plugin.zero_stage < 3:

@@ -1,15 +1,16 @@
 """`precompute_ref_log_probs`: scores a whole dataset before training."""
 
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
 
 import numpy as np
 from datasets import Dataset
+from torch.nn import Module
 from tqdm.auto import tqdm
 
 from ..data.collate import REFERENCE_KEYS
 from ..data.groups import ROW
 from ..engine.packing import Plan
+from ..types import Rows
 from .scores import Reference
 
 # A column that marks a trainer's own scores. They hold for that trainer's reference and precision alone.
@@ -26,14 +27,14 @@ def why_not_the_reference(columns: Collection[str], has_ref_model: bool) -> str 
     return "`ref_model` is given" if has_ref_model else None
 
 
-def without_reference_columns(dataset: Any, columns: Collection[str]) -> Any:
+def without_reference_columns(dataset: Rows, columns: Collection[str]) -> Rows:
     present = [name for name in (PRECOMPUTED, *REFERENCE_KEYS) if name in columns]
     return dataset.remove_columns(present) if present else dataset
 
 
 def with_reference_columns(
-    dataset: Any, name: str, plans: Callable[[Any], Iterable[Plan]], reference: Reference, policy: Any
-) -> Any:
+    dataset: Rows, name: str, plans: Callable[[Rows], Iterable[Plan]], reference: Reference, policy: Module
+) -> Rows:
     """The dataset with TRL's two columns. Ranked rows have no such columns, and their scores stay in the store."""
     if not isinstance(dataset, Dataset):
         raise ValueError(
@@ -50,7 +51,7 @@ def with_reference_columns(
             bar.update(min(pack.rows * ranks.size, len(dataset) - bar.n))
     if "completions_ids" in dataset.column_names:
         return dataset
-    scores: dict[int, Any] = {row: logps for part in ranks.gather(own) for row, logps in part.items()}
+    scores = {row: logps for part in ranks.gather(own) for row, logps in part.items()}
     columns = np.concatenate([scores[row] for row in dataset[ROW][:]]).T
     for key, values in zip(REFERENCE_KEYS, columns, strict=True):
         dataset = dataset.add_column(key, np.ascontiguousarray(values))

@@ -5,19 +5,23 @@ import time
 import weakref
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
+import trl
 from accelerate.utils import is_peft_model
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.nn import Module
 
 from ..compat.hub import optional_file
 from ..compat.wrappers import language_model
+from ..models.adapters import method_of
 from ..models.load import is_adapter, load_on
 from ..models.residuals import MOVED, moved_part
 from ..notices import notify
-from .models import EarlierAdapter, SeparateModel, identity
+from ..types import Model, Options, PeftModel, Processor
+from .models import EarlierAdapter, SeparateModel, Source, identity
 
 RECORD, START = "dpo_run.json", "reference/start.weights"
 FORMAT = 1
@@ -32,20 +36,20 @@ class Origin:
 
     name: str
     dtype: str
-    quantization: dict[str, Any] | None = None
+    quantization: Options | None = None
 
     @classmethod
-    def of(cls, model: Any, name: str | None = None) -> "Origin":
+    def of(cls, model: Module, name: str | None = None) -> "Origin":
         base = language_model(model)
-        name, quantization = name or base.config.name_or_path, getattr(base.config, "quantization_config", None)
+        name, quantization = name or base.config.name_or_path or "", getattr(base.config, "quantization_config", None)
         by_us = getattr(quantization, "quant_method", None) == "bitsandbytes"  # Other methods are in the checkpoint.
         place = str(Path(name).resolve()) if name and Path(name).exists() else name
         return cls(
             place, str(base.dtype).removeprefix("torch."), quantization.to_dict() if quantization and by_us else None
         )
 
-    def options(self, device: torch.device | None) -> dict[str, Any]:
-        options: dict[str, Any] = {"dtype": self.dtype, "device_map": None}
+    def options(self, device: torch.device | None) -> Options:
+        options: Options = {"dtype": self.dtype, "device_map": None}
         if self.quantization:
             from transformers import BitsAndBytesConfig
 
@@ -57,27 +61,33 @@ class Origin:
 class Run:
     """`kind` says what the reference is: a "model" of its own, the policy under its first "adapter", or "synced"."""
 
-    settings: dict[str, Any]
+    settings: Options
     kind: str
     weights: str  # A hash of the reference's weights; for an adapter, of those that it shares with the policy.
     policy: Origin
     reference: Origin
     start: dict[str, Tensor] = field(default_factory=dict, repr=False)  # Empty if the adapter is simply turned off.
-    processor: Any = field(default=None, repr=False)  # In this process; a saved run has it in its folder.
+    processor: Processor | None = field(default=None, repr=False)  # In this process; a saved run has it in its folder.
     saved_at: float = 0.0
     moved: dict[str, Tensor] = field(default_factory=dict, repr=False)  # Out of the base, by a start such as CorDA.
 
 
 # A model that a trainer in this process was given. It is kept beside the model, which has to stay as it was.
-_runs: weakref.WeakKeyDictionary[Any, Run] = weakref.WeakKeyDictionary()
+_runs: weakref.WeakKeyDictionary[Module, Run] = weakref.WeakKeyDictionary()
 
 
-def _adapter_shape(policy: Any) -> list[Any] | None:
-    config = policy.active_peft_config if is_peft_model(policy) else None
-    return config and [config.peft_type.value, getattr(config, "r", None), getattr(config, "lora_alpha", None)]
+def _adapter_shape(policy: Model) -> list[object] | None:
+    if not is_peft_model(policy):
+        return None
+    config = cast(PeftModel, policy).active_peft_config
+    return [method_of(config), getattr(config, "r", None), getattr(config, "lora_alpha", None)]
 
 
-def remember(policy: Any, source: SeparateModel | EarlierAdapter, args: Any, origins: tuple[Origin, Origin]) -> Run:
+def remember(
+    policy: Model, source: Source, args: trl.DPOConfig, ref_model: str | Path | Module | None, processor: Processor
+) -> Run:
+    """`ref_model` is as the user gave it."""
+    origins = Origin.of(policy), Origin.of(source.module, str(ref_model) if isinstance(ref_model, str | Path) else None)
     settings = {name: getattr(args, name) for name in (*SCORE_SETTINGS, *LOSS_SETTINGS, "learning_rate")}
     settings["adapter"] = _adapter_shape(policy)
     if isinstance(source, EarlierAdapter):
@@ -85,12 +95,12 @@ def remember(policy: Any, source: SeparateModel | EarlierAdapter, args: Any, ori
         run = Run(settings, "adapter", source.shared_identity(), *origins, start)
     else:
         run = Run(settings, "synced" if args.sync_ref_model else "model", identity(source.weights), *origins)
-    run.moved = moved_part(policy)
+    run.moved, run.processor = moved_part(policy), processor
     _runs[policy] = run
     return run
 
 
-def _portable(name: str, policy: Any) -> str:
+def _portable(name: str, policy: Model) -> str:
     """An adapter that is loaded again is called "default", whatever it was called before."""
     return ".".join("default" if part == policy.active_adapter else part for part in name.split("."))
 
@@ -126,7 +136,7 @@ def read_run(name: str | Path, with_start: bool = True) -> Run | None:
     return run
 
 
-def run_of(model: Any) -> Run | None:
+def run_of(model: str | Path | Model) -> Run | None:
     """Of a name, a folder or an instance."""
     if isinstance(model, str | Path):
         is_adapter(model)  # Says so if it is not there.
@@ -137,7 +147,7 @@ def run_of(model: Any) -> Run | None:
     return read_run(name) if name and Path(name).is_dir() else None
 
 
-def find_reference(run: Run, policy: Any) -> SeparateModel | EarlierAdapter:
+def find_reference(run: Run, policy: Model) -> Source:
     """The reference that the run was trained against, or an error that asks for it."""
     if run.kind == "synced":
         raise ValueError(f"The run's reference moved with `sync_ref_model`, and is not saved with the model. {ASK}")
@@ -182,5 +192,5 @@ def check_resumed_settings(folder: Path, run: Run) -> None:
             notify(f"the run goes on with `{name}` {now!r}, where {folder} had {then!r}.")
 
 
-def _described(adapter: list[Any] | None) -> str:
+def _described(adapter: list[object] | None) -> str:
     return "an adapter ({}, rank {}, alpha {})".format(*adapter) if adapter else "no adapter"

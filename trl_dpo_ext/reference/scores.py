@@ -6,15 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Module
+from transformers import PreTrainedTokenizerBase
 
+from ..compat.attention import attention_of
 from ..compat.patch import evaluating
-from ..compat.wrappers import language_model
+from ..compat.wrappers import has_foreign_hooks, language_model, times_written
 from ..data.groups import filler_group
-from ..engine.casts import computing_with, rounded_weights
+from ..engine.casts import RandomCasts, computing_with
 from ..engine.pairs import PairLogps
 from ..engine.scorer import Scorer
 from ..models.limits import vocabulary_size
@@ -23,33 +25,36 @@ from ..parallel.ranks import Ranks
 from ..tree.tensors import on_device
 from ..types import Group, Pack
 from .fingerprint import UNREADABLE, digest, settings, tensor_digests
-from .models import EarlierAdapter, SeparateModel
+from .models import Source
 from .store import ScoreStore
 
 WITNESSES = 2  # Groups that are scored afresh to prove one stored file.
 
 
 class Reference:
+    """The model to compare the policy with, and its scores so far."""
+
     def __init__(
         self,
-        source: SeparateModel | EarlierAdapter,
+        source: Source,
         scorer: Scorer,
         ranks: Ranks,
         folder: Path | None,
         reusable: bool = True,
-        precision: str = "",
+        engine_precision: str = "",
     ) -> None:
         """`reusable` is False if a group's scores can change, as when the reference is synced."""
         self.source, self.scorer, self.ranks = source, scorer, ranks
-        self.forward: Callable[[Any, Pack], PairLogps] | None = None  # A subclass's own, in place of the scorer.
-        # If it follows the policy: the layers that autocast must round as it does the policy's, and the seed for that.
-        self.moving_layers: tuple[list[str], int] = [], 0
+        self.forward: Callable[[Module, Pack], PairLogps] | None = None  # A subclass's own, in place of the scorer.
+        self.casts = RandomCasts()  # If it follows the policy, it is rounded as the policy is.
+        self.equals_policy = False  # It was taken from the policy, and no update has been made.
         config = language_model(source.module).config
         self.settings = settings(config)
-        how = [precision, scorer.autocast, scorer.device.type, scorer.ld_alpha, scorer.coarsest_dtype(source.module)]
-        key = digest([source.description, self.settings, config._attn_implementation, how])
+        autocast, coarsest = scorer.precision.autocast, scorer.precision.coarsest_dtype(source.module)
+        how = [engine_precision, autocast, scorer.device.type, scorer.head.ld_alpha, coarsest]
+        key = digest([source.description, self.settings, attention_of(config), how])
         # Forward hooks can do anything. In doubt, nothing is kept on disk.
-        opaque = UNREADABLE in source.weights.values() or _has_foreign_hooks(source.module)
+        opaque = UNREADABLE in source.weights.values() or has_foreign_hooks(source.module)
         # FSDP may load real weights on the first rank only.
         self._key, opaque, source.weights = ranks.gather((key, opaque, source.weights))[0]
         self._folder, self._marks = None if opaque else folder, self._current_marks()
@@ -61,21 +66,21 @@ class Reference:
         self._store_key = key
         self._in_fp32: Reference | None = None
 
-    def in_fp32(self, policy: Any) -> "Reference":
+    def in_fp32(self, policy: Module) -> "Reference":
         """The same model with scores of their own, for evaluation. Its scorer is the one to use for the policy too."""
-        if self.scorer.wide:
+        if self.scorer.precision.wide:
             return self
         if self._in_fp32 is None:
             twin = copy.copy(self)
             with self.source.active(policy) as model:
                 twin.scorer = self.scorer.widened(model)
-            if twin.scorer.wide:
-                twin._open(digest([self._store_key, "fp32", twin.scorer.kernels.split_products]))
+            if twin.scorer.precision.wide:
+                twin._open(digest([self._store_key, "fp32", twin.scorer.precision.split_products]))
             self._in_fp32 = twin
         return self._in_fp32
 
     def _current_marks(self) -> list[tuple[torch.dtype, int]]:
-        return [(weight.dtype, weight._version) for weight in self.source.live_weights().values()]
+        return [(weight.dtype, times_written(weight)) for weight in self.source.live_weights().values()]
 
     def mark(self) -> None:
         """Accept the weights as they are, after they were placed or sharded."""
@@ -93,10 +98,12 @@ class Reference:
             group.reference = self.store.get(group.digest, len(group.pairs))
         return group.reference is not None
 
-    def knows(self, groups: Iterable[Group]) -> bool:
-        return all(map(self.look_up, groups))
+    def has_scores_for(self, groups: Callable[[], Iterable[Group]], policy: Module) -> bool:
+        """Whether no rank has a group left to score. `groups` reads this rank's. All ranks must call this together."""
+        self.prove_store(groups(), policy)
+        return all(self.ranks.gather(all(map(self.look_up, groups()))))
 
-    def prove_store(self, groups: Iterable[Group], policy: Any) -> None:
+    def prove_store(self, groups: Iterable[Group], policy: Module) -> None:
         """Scores a few of these groups afresh for each stored file that has them. All ranks must call this together."""
         if self.store is None:
             return
@@ -111,23 +118,22 @@ class Reference:
         # Every rank runs them all, since a sharded reference runs on all ranks or on none.
         witnesses = list({group.digest: group for found in self.ranks.gather(own) for group in found}.values())
         scores = self._compute([Pack([group]) for group in witnesses], policy) if witnesses else []
-        noise = self.scorer.token_noise(self.source.module)
+        noise = self.scorer.precision.token_noise(self.source.module)
         lengths = (np.array([len(at) for at in group.scored])[np.array(group.pairs)] for group in witnesses)
         fresh = zip((group.digest for group in witnesses), scores, (noise * np.sqrt(n) for n in lengths), strict=True)
         if not self.store.prove(fresh):
             notify("some stored reference scores are not what the model computes now, so they are computed again.")
 
     @torch.no_grad()
-    def _compute(self, packs: Sequence[Pack], policy: Any) -> list[np.ndarray]:
+    def _compute(self, packs: Sequence[Pack], policy: Module) -> list[np.ndarray]:
         """For each pack, shape (pairs, 2)."""
-        names, seed = self.moving_layers
-        copies = rounded_weights(self.source.module, names, self.scorer.autocast, seed)
+        copies = self.casts.copies(self.source.module)
         forward = self.forward or functools.partial(self.scorer, details=False)
         with self.source.active(policy) as model, evaluating(model), computing_with(copies):
             results = [forward(model, pack) for pack in packs]
         return [torch.stack([each.chosen_logps, each.rejected_logps], dim=1).float().cpu().numpy() for each in results]
 
-    def fill(self, packs: Sequence[Pack], policy: Any) -> None:
+    def fill(self, packs: Sequence[Pack], policy: Module) -> None:
         """Set `reference` on every group. All ranks must call this together, with as many packs."""
         self.prove_store((group for pack in packs for group in pack.groups), policy)
         missing = [[group for group in pack.groups if not self.look_up(group)] for pack in packs]
@@ -149,11 +155,22 @@ class Reference:
         if self.store:  # Every rank learns every score: in the next epoch a group may go to another one.
             self.store.put(score for own in self.ranks.gather(new) for score in own)
 
-
-def _has_foreign_hooks(model: torch.nn.Module) -> bool:
-    hooks = [h for m in model.modules() for h in (*m._forward_hooks.values(), *m._forward_pre_hooks.values())]
-    known = ("transformers", "deepspeed", "torch", "peft", "accelerate")
-    return any((getattr(hook, "__module__", None) or "").partition(".")[0] not in known for hook in hooks)
+    def check_start(self, policy: Module, pack: Pack, logps: PairLogps, score_again: Callable[[], PairLogps]) -> None:
+        """Before the first update, a reference that was taken from the policy must agree with the policy's `logps`."""
+        if not self.equals_policy:
+            return
+        self.equals_policy = False
+        own, noise = reference_logps(pack, logps), self.scorer.precision.token_noise(policy)
+        if not any(self.ranks.gather(disagreement(logps, own, noise))):
+            return
+        with torch.no_grad(), evaluating(policy):  # Dropout and noise are allowed to differ.
+            gap = max(self.ranks.gather(disagreement(score_again(), own, noise)))
+        if gap:
+            raise RuntimeError(
+                f"Before any update, the log-probabilities of policy and reference differ by up to {gap:.3g}. "
+                "The model has changed since the trainer was built, or differs between ranks. Build the trainer "
+                "after the change, or pass the reference that you mean as `ref_model`."
+            )
 
 
 def reference_logps(pack: Pack, policy: PairLogps) -> PairLogps:
@@ -163,7 +180,7 @@ def reference_logps(pack: Pack, policy: PairLogps) -> PairLogps:
     return PairLogps(chosen, rejected, policy.chosen_lengths, policy.rejected_lengths)
 
 
-def check_vocabulary(policy: Any, reference: Any, tokenizer: Any) -> None:
+def check_vocabulary(policy: Module, reference: Module, tokenizer: PreTrainedTokenizerBase) -> None:
     ours, theirs = vocabulary_size(policy), vocabulary_size(reference)
     # Embeddings are often padded past the tokenizer's size, by an amount that differs within a family.
     if theirs != ours and not len(tokenizer) <= min(ours, theirs) <= max(ours, theirs) <= len(tokenizer) + 1024:

@@ -2,22 +2,25 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import trl
 from accelerate import Accelerator
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor
 from torch.nn import Module
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ..compat.wrappers import language_model
+from ..compat.sharded import full_shape
 from ..engine import memory
 from ..engine.activations import LENGTHS, Activations, keeping, measure
 from ..engine.memory import Room, Sharding
 from ..engine.packing import Budget, Plan, plan
 from ..engine.scorer import Scorer
+from ..models.families import text_config
 from ..models.limits import vocabulary_size
 from ..notices import notify
 from ..parallel.ranks import Ranks
@@ -30,9 +33,8 @@ WHAT_TO_CHANGE = (
 )
 
 
-def sharding_of(accelerator: Accelerator, model: Module, engine: Any) -> Sharding:
-    """`engine` is DeepSpeed's, or None."""
-    sizes = {weight: getattr(weight, "ds_numel", weight.numel()) for weight in model.parameters()}
+def sharding_of(accelerator: Accelerator, model: Module) -> Sharding:
+    sizes = {weight: full_shape(weight).numel() for weight in model.parameters()}
     ranks, total = accelerator.num_processes, sum(sizes.values())
     if accelerator.distributed_type == "FSDP":
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
@@ -40,8 +42,9 @@ def sharding_of(accelerator: Accelerator, model: Module, engine: Any) -> Shardin
         # What lies outside the layers stays gathered, beside two layers; and all of that has whole gradients.
         # A shard has its gradient, and its exact values while it is rounded.
         return Sharding(3, 2 / ranks, 2 * (total - sum(each) + 2 * max(each, default=0)))
-    if engine is None:
+    if getattr(accelerator, "deepspeed_engine_wrapped", None) is None:
         return Sharding()
+    engine = accelerator.deepspeed_engine_wrapped.engine
     stage = engine.zero_optimization_stage()
     buckets = engine.zero_reduce_bucket_size() * (2 if engine.zero_overlap_comm() else 1)
     if stage == 3:  # It has set aside its share of the gradients and its bucket already.
@@ -50,31 +53,32 @@ def sharding_of(accelerator: Accelerator, model: Module, engine: Any) -> Shardin
     return Sharding(stage, share, int(buckets))
 
 
+@dataclass
 class Planner:
     """Cuts each step into packs that fit. All ranks must call its methods together.
 
-    Args:
+    Attributes:
         model: The policy, with activation checkpointing set up as it is in training.
         as_in_training: The context in which training runs the model.
+        keep_batches: Each micro-batch is a pack.
+        can_redo: A step that runs out of memory can start again.
         recompute_all: The user asked for activation checkpointing, so it is not left to the memory.
         max_tokens: The user's cap on a pack.
         note: What else the log line should say.
     """
 
-    def __init__(
-        self,
-        model: Module,
-        scorer: Scorer,
-        ranks: Ranks,
-        sharding: Sharding,
-        as_in_training: Callable[[], Any],
-        recompute_all: bool = False,
-        max_tokens: int | None = None,
-        note: str = "",
-    ) -> None:
-        self.model, self.scorer, self.ranks, self.sharding = model, scorer, ranks, sharding
-        self.as_in_training, self.recompute_all, self.max_tokens = as_in_training, recompute_all, max_tokens
-        self.note = note
+    model: Module
+    scorer: Scorer
+    ranks: Ranks
+    sharding: Sharding
+    as_in_training: Callable[[], AbstractContextManager[None]]
+    keep_batches: bool = False
+    can_redo: bool = False
+    recompute_all: bool = False
+    max_tokens: int | None = None
+    note: str = ""
+
+    def __post_init__(self) -> None:
         self._steps, self._has_optimizer_state = 0, False
         self._share = memory.SAFETY
         self._layers: list[Module] = []
@@ -82,7 +86,7 @@ class Planner:
         self._budgets: dict[bool, Budget] = {}
         self._announced = ""
 
-    def plan(self, batches: Sequence[Pack], keep_batches: bool, last_update_skipped: bool = False) -> Plan:
+    def plan(self, batches: Sequence[Pack], last_update_skipped: bool = False) -> Plan:
         if not self._has_optimizer_state:  # The first update allocates it.
             self.look_again()
             self._has_optimizer_state = self._steps > 0 and not last_update_skipped
@@ -91,12 +95,12 @@ class Planner:
         if tree not in self._budgets:
             self._budgets[tree] = self.budget(tree)
             self._announce(self._budgets[tree])
-        return plan(batches, self.ranks, self._budgets[tree], keep_batches)
+        return plan(batches, self.ranks, self._budgets[tree], self.keep_batches)
 
     def _runs_as_tree(self, batches: Sequence[Pack]) -> bool:
         if not self.scorer.tree:
             return False
-        own = {key for batch in batches if batch.verbatim for key in batch.tensors}
+        own = {key for batch in batches if batch.as_collated for key in batch.tensors}
         keys = set().union(*self.ranks.gather(own))
         if keys and False not in self._measured:
             notify(f"using the padded layout, because the collator's batches must stay as they are: {sorted(keys)}.")
@@ -112,12 +116,27 @@ class Planner:
         with keeping(self._layers[pack.recomputed :]):
             yield
 
-    def smaller(self, failed: Plan, batches: Sequence[Pack], keep_batches: bool) -> Plan | None:
+    def within_memory(self, step: Plan, batches: Sequence[Pack], learn: Callable[[Plan], Tensor]) -> Tensor:
+        """The result of `learn(step)`, or of a leaner plan for the same batches if memory runs out."""
+        while True:
+            try:
+                return learn(step)
+            except RuntimeError as error:
+                if not (memory.is_out_of_memory(error) and self.can_redo):
+                    raise
+                cause = str(error)  # The error itself would keep the activations alive.
+            self.model.zero_grad()
+            clear_device_cache(garbage_collection=True)
+            if (smaller := self._smaller(step, batches)) is None:
+                raise torch.OutOfMemoryError(cause)
+            step = smaller
+
+    def _smaller(self, failed: Plan, batches: Sequence[Pack]) -> Plan | None:
         """A plan for the same batches that takes less memory, if there is one. Later steps stay as careful."""
         while self._share > 1e-6:
             self._share *= SHRINK
             self.look_again()
-            step = plan(batches, self.ranks, self.budget(self._runs_as_tree(batches)), keep_batches)
+            step = plan(batches, self.ranks, self.budget(self._runs_as_tree(batches)), self.keep_batches)
             if _outline(step) != _outline(failed):
                 notify("memory ran out, so the step starts again in smaller packs, or with more layers recomputed.")
                 return step
@@ -129,19 +148,23 @@ class Planner:
             self._measured[tree] = self._measure(tree)
         activations, device = self._measured[tree], self.scorer.device
         self._layers = activations.layers
-        pending = memory.pending_bytes(self.model, self.scorer.autocast is not None, self.sharding)
+        pending = memory.pending_bytes(self.model, self.scorer.precision.autocast is not None, self.sharding)
         if self.sharding.stage:  # Shards may wait in host memory, but all work is done on the one device.
             pending = Counter({place: pending.total() for place in activations.costs if place.type == device.type})
         left = {place: memory.free_bytes(place) - pending.get(place, 0) for place in activations.costs}
         capacities = np.min(self.ranks.gather(Room(left, self._share).capacities(activations)), axis=0)
         # From stage 2 on, each pack costs a round of communication.
         budget = memory.training_budget(capacities, device, self.recompute_all, fewest_packs=self.sharding.stage >= 2)
-        key_cost = memory.key_cost(activations.costs.values())
-        layout = {"tree": tree, "multiple": self.scorer.pad_to_multiple_of or 1, "sharded": self.sharding.stage > 0}
-        return replace(budget, key_cost=key_cost, **layout).capped(self.max_tokens)  # type: ignore[arg-type]
+        return replace(
+            budget,
+            key_cost=memory.key_cost(activations.costs.values()),
+            tree=tree,
+            multiple=self.scorer.pad_to_multiple_of or 1,
+            sharded=self.sharding.stage > 0,
+        ).capped(self.max_tokens)
 
     def _measure(self, tree: bool) -> Activations:
-        config, device = language_model(self.model).config.get_text_config(), self.scorer.device
+        config, device = text_config(self.model), self.scorer.device
         length = next(n for n in LENGTHS if n < (getattr(config, "max_position_embeddings", None) or np.inf))
         # The tree leaves out a sequence's last token, which predicts nothing.
         tokens = np.full(length + (tree and not self.scorer.router_load), vocabulary_size(self.model) // 2, np.int32)
@@ -168,7 +191,7 @@ def _outline(step: Plan) -> list[tuple[int, int]]:
 
 
 @contextmanager
-def explaining_lack_of_memory(args: Any) -> Iterator[None]:
+def explaining_lack_of_memory(args: trl.DPOConfig) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

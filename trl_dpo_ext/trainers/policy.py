@@ -1,55 +1,92 @@
-"""Gets the policy ready for training."""
+"""Gets the policy ready for training, before and after TRL's constructor."""
 
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
+import trl
 from accelerate.utils import is_peft_model
-from transformers import AutoProcessor
+from torch.nn import Module
+from transformers import AutoProcessor, BitsAndBytesConfig
 
 from ..compat.wrappers import language_model
 from ..config import option
-from ..models.adapters import passes_a_cache
+from ..models.adapters import as_peft, passes_a_cache, refuse_unknown_method
 from ..models.dropout import dropout_rates
-from ..models.load import load_model, tokenizer_home
+from ..models.families import refuse_encoder_decoder
+from ..models.load import is_adapter, load_model, prepare_model, tokenizer_home
 from ..notices import notify
+from ..types import AdapterConfig, Options, Processor
 
 
-def load_adapter(name: str, args: Any, quantization_config: Any, processing_class: Any) -> tuple[Any, Any]:
-    """A saved adapter on its base, loaded as TRL loads a model, and the tokenizer that goes with it."""
-    options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
-    options |= {"quantization_config": quantization_config} if quantization_config else {}
-    options |= {"device_map": None} if args.world_size > 1 else {}
-    model = load_model(name, trainable=True, **options)
-    if processing_class is None:
-        home = tokenizer_home(name, model)
-        processing_class = AutoProcessor.from_pretrained(home, trust_remote_code=args.trust_remote_code)
-    return model, processing_class
+@dataclass(frozen=True)
+class PolicyArguments:
+    """What TRL's constructor gets. It cannot load an adapter's folder, so that comes loaded."""
+
+    model: str | Module
+    processor: Processor | None
+    quantization: BitsAndBytesConfig | None = None
+    loading: Options | None = None
+    use_cache: bool = False  # Of the model's config, which TRL turns off.
+
+    @classmethod
+    def of(
+        cls,
+        model: str | Path | Module,
+        processor: Processor | None,
+        quantization: BitsAndBytesConfig | None,
+        peft_config: AdapterConfig | None,
+        args: trl.DPOConfig,
+    ) -> "PolicyArguments":
+        if peft_config is not None:
+            refuse_unknown_method(peft_config)
+        if isinstance(model, Module):
+            refuse_encoder_decoder(language_model(model).config)
+            return cls(model, processor, quantization, args.model_init_kwargs, _uses_cache(model))
+        if not is_adapter(name := str(model)):
+            return cls(name, processor, quantization, args.model_init_kwargs)
+        if peft_config is not None:
+            raise ValueError(f"{name} is an adapter, which trains on as it is. Leave out `peft_config` (--use_peft).")
+        options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+        options |= {"quantization_config": quantization} if quantization else {}
+        options |= {"device_map": None} if args.world_size > 1 else {}
+        adapter = load_model(name, trainable=True, **options)
+        if processor is None:
+            home = tokenizer_home(name, adapter)
+            processor = AutoProcessor.from_pretrained(home, trust_remote_code=args.trust_remote_code)
+        return cls(adapter, processor, use_cache=_uses_cache(adapter))
 
 
-def keep_prefixes(model: Any, args: Any) -> None:
-    """Prefix tuning passes its prefix as a cache, which a recomputed layer drops."""
+def _uses_cache(model: Module) -> bool:
+    return bool(getattr(language_model(model).config, "use_cache", False))
+
+
+def prepare_policy(model: Module, args: trl.DPOConfig, use_cache: bool, trains: bool) -> None:
+    prepare_model(model)
     if passes_a_cache(model):
         if args.activation_checkpointing is True:
             raise ValueError("Prefix tuning cannot recompute layers. Set `activation_checkpointing=False`.")
         args.activation_checkpointing = False
+    if use_cache:
+        language_model(model).config.use_cache = True
+    if trains and not any(parameter.requires_grad for parameter in model.parameters()):
+        _unfreeze(model)
 
 
-def unfreeze_if_frozen(model: Any) -> None:
+def _unfreeze(model: Module) -> None:
     """Merging an adapter, or loading one, leaves every weight frozen, and training would then change nothing."""
-    if any(parameter.requires_grad for parameter in model.parameters()):
-        return
     notify(f"every weight was frozen, so the {'adapter' if is_peft_model(model) else 'whole model'} is made trainable.")
-    if not is_peft_model(model):
+    if (adapted := as_peft(model)) is None:
         model.requires_grad_(True)
-    elif model.active_peft_config.is_prompt_learning:
-        model.prompt_encoder.requires_grad_(True)
+    elif adapted.active_peft_config.is_prompt_learning:
+        adapted.prompt_encoder.requires_grad_(True)
     else:
-        model.set_adapter(model.active_adapter)
+        adapted.set_adapter(adapted.active_adapter)
 
 
-def why_padded_in_training(model: Any, args: Any, vision: bool) -> str | None:
+def why_padded_in_training(model: Module, args: trl.DPOConfig, has_images: bool) -> str | None:
     if not option(args, "prefix_tree"):
         return "`prefix_tree` is False"
-    if vision:
+    if has_images:
         return "the data has images"
     if args.neftune_noise_alpha is not None:
         return "NEFTune draws its noise for each padded sequence"

@@ -1,19 +1,20 @@
 """The logits that TRL hands to `compute_metrics`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from datasets import Dataset
+from torch.utils.data import DataLoader
 from transformers import EvalPrediction
 
 from ..data.collate import pack_of, padded_order
+from ..types import Batch
 
 
-def stack_logits(loader: Any, logits_of: Callable[[dict[str, Any]], torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:
+def stack_logits(loader: DataLoader, logits_of: Callable[[Batch], torch.Tensor]) -> tuple[np.ndarray, np.ndarray]:
     """Logits and token ids of every chosen sequence in order, then of every rejected one, padded with -100."""
     batches = list(loader)
     width = max(batch["input_ids"].size(1) for batch in batches)
@@ -40,12 +41,18 @@ def stack_logits(loader: Any, logits_of: Callable[[dict[str, Any]], torch.Tensor
 class Prediction(EvalPrediction):
     """What `compute_metrics` gets: TRL's logits and token ids, computed only if they are read, and the score table."""
 
-    def __init__(self, logits: Callable[[], tuple[Any, Any]], scores: Dataset, losses: np.ndarray, extras: Any) -> None:
+    def __init__(
+        self,
+        logits: Callable[[], tuple[np.ndarray, np.ndarray]],
+        scores: Dataset,
+        losses: np.ndarray,
+        extras: Collection[str],
+    ) -> None:
         self.scores, self._compute, self._extras = scores, logits, extras
         self.losses = losses if "loss" in extras else None
 
     @cached_property
-    def elements(self) -> tuple[Any, ...]:
+    def elements(self) -> tuple[np.ndarray | None, ...]:
         logits, ids = self._compute()
         return (
             logits,

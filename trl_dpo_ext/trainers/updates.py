@@ -4,26 +4,26 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
 from torch.optim import Optimizer
+from transformers import Trainer, TrainingArguments
 
 from ..compat.optimizers import adopt_half_weights
 from ..engine.memory import free_bytes
 from ..engine.rounding import GAP, Dice, dither, round_into
-from ..notices import notify
 from ..parallel.ranks import Ranks
 from ..parallel.shards import local_part
+from ..types import Options
 
 # In fp32: a remainder, two moments and a gradient. In half precision: the gradient again.
 MASTER_BYTES = 18
 REMAINDERS = "half_precision_remainders"  # Their key in the optimizer's saved state.
 # Their optimizers keep a step count for each weight, so they can take one weight at a time.
 WEIGHT_BY_WEIGHT = ("torch.optim.", "bitsandbytes.", "transformers.optimization")
-LOSES_UPDATES = "this optimizer reaches its weights by itself, so small updates round away. Load the model in fp32."
+LOSES_UPDATES = " This optimizer reaches its weights by itself, so small updates round away. Load the model in fp32."
 
 
 def _weights(optimizer: Optimizer) -> list[Tensor]:
@@ -34,12 +34,12 @@ def half_weights(optimizer: Optimizer) -> list[Tensor]:
     return [weight for weight in _weights(optimizer) if weight.dtype in GAP and weight.requires_grad]
 
 
-def _wrap(optimizer: Optimizer, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(optimizer: Optimizer, name: str, wrapper: Callable[..., object]) -> None:
     """The optimizer stays the object that the user, the scheduler and accelerate know."""
     method = getattr(optimizer, name)
 
     @functools.wraps(method)
-    def wrapped(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(_: Optimizer, *args: object, **kwargs: object) -> object:
         return wrapper(functools.partial(method, *args, **kwargs), *args)
 
     setattr(optimizer, name, wrapped.__get__(optimizer))
@@ -85,7 +85,7 @@ class MasterWeights:
         _wrap(optimizer, "load_state_dict", self._load)
 
     @torch.no_grad()
-    def _on_masters(self, call: Callable[[], Any], *_: Any) -> Any:
+    def _on_masters(self, call: Callable[[], object], *_: object) -> object:
         masters = {weight: rest.add_(weight) for weight, rest in zip(self.weights, self.remainders, strict=True)}
         try:
             for weight, master in masters.items():
@@ -98,7 +98,7 @@ class MasterWeights:
                 weight.copy_(master)
                 master.sub_(weight)
 
-    def _load(self, load: Callable[[], None], saved: dict[str, Any]) -> None:
+    def _load(self, load: Callable[[], None], saved: Options) -> None:
         self._on_masters(load)
         for remainder, values in zip(self.remainders, saved.get(REMAINDERS, []), strict=False):
             remainder.copy_(values)
@@ -117,7 +117,7 @@ class RandomRounding:
         _wrap(optimizer, "load_state_dict", self._load)
 
     @torch.no_grad()
-    def _step(self, step: Callable[[], Any], *_: Any) -> None:
+    def _step(self, step: Callable[[], object], *_: object) -> None:
         gradients = {weight: weight.grad for weight in half_weights(self.optimizer) if weight.grad is not None}
         for weight in gradients:
             weight.grad = None  # An optimizer passes over a weight that has no gradient.
@@ -128,7 +128,7 @@ class RandomRounding:
         for weight in sorted(gradients, key=Tensor.numel):
             self._update(weight, gradients.pop(weight), step, dice)
 
-    def _update(self, weight: Tensor, gradient: Tensor, step: Callable[[], Any], dice: Dice) -> None:
+    def _update(self, weight: Tensor, gradient: Tensor, step: Callable[[], object], dice: Dice) -> None:
         exact, state = weight.detach().float(), self.optimizer.state[weight]
         for name in self._moments(weight):
             state[name] = state[name].float()
@@ -148,7 +148,7 @@ class RandomRounding:
         state = self.optimizer.state[weight] if self.rounds_state else {}
         return [name for name, value in state.items() if name != "step" and isinstance(value, Tensor)]
 
-    def _load(self, load: Callable[[], None], *_: Any) -> None:
+    def _load(self, load: Callable[[], None], *_: object) -> None:
         """Loading casts state to its weight's dtype, and squared gradients are too small for fp16."""
         dtype = torch.bfloat16 if self.rounds_state else torch.float32
         stand_ins = {weight: weight.new_empty((), dtype=dtype) for weight in half_weights(self.optimizer)}
@@ -156,7 +156,7 @@ class RandomRounding:
             load()
 
 
-def _reaches(value: Any, weights: set[Tensor], depth: int) -> bool:
+def _reaches(value: object, weights: set[Tensor], depth: int) -> bool:
     if isinstance(value, Tensor):
         return value in weights
     if isinstance(value, torch.nn.Module):
@@ -183,16 +183,36 @@ def masters_fit(weights: list[Tensor]) -> bool:
     return all(2 * MASTER_BYTES * count <= free_bytes(device) for device, count in counts.items())
 
 
+def updates_in_backward(args: TrainingArguments) -> bool:
+    return args.optim.endswith(("layerwise", "lomo"))
+
+
+def switch_mode(optimizer: Optimizer | None, mode: str) -> None:
+    """A schedule-free optimizer puts other weights in place for "eval" than for "train"."""
+    if callable(switch := getattr(optimizer, mode, None)):
+        switch()
+
+
+def prepare(trainer: Trainer, ranks: Ranks, resuming: bool) -> str:
+    """Sees to a trainer's optimizer, and returns what the log should say of it. All ranks must call this together."""
+    model, seed = trainer.model, trainer.args.seed
+    if trainer.is_deepspeed_enabled:
+        if not resuming:
+            dither_zero_masters(model, seed)
+        return ""
+    if updates_in_backward(trainer.args):
+        return LOSES_UPDATES * any(weight.requires_grad and weight.dtype in GAP for weight in model.parameters())
+    return keep_small_updates(trainer.optimizer, ranks, seed, lambda: trainer.state.global_step)
+
+
 def keep_small_updates(
     accelerated: AcceleratedOptimizer, ranks: Ranks, seed: int, step_number: Callable[[], int]
-) -> str | None:
-    """Returns how they are kept, or None if no weight needs it. All ranks must call this together."""
+) -> str:
     optimizer = accelerated.optimizer
     weights = half_weights(optimizer)
     if weights and "keeps_small_updates" not in vars(optimizer):
         if not takes_stand_ins(optimizer):
-            notify(LOSES_UPDATES)
-            return None
+            return LOSES_UPDATES
         if hasattr(optimizer, "check_overrides"):  # bitsandbytes finds the embeddings by their identity, once.
             optimizer.check_overrides()
         # FSDP saves an optimizer's state weight by weight, and would leave the remainders out.
@@ -202,9 +222,9 @@ def keep_small_updates(
             way: MasterWeights | RandomRounding = MasterWeights(optimizer, seed)
         else:
             way = RandomRounding(optimizer, lambda: Dice(seed, step_number()))
-        vars(optimizer)["keeps_small_updates"] = way.description
+        vars(optimizer)["keeps_small_updates"] = f" Half-precision weights learn through {way.description}."
         adopt_half_weights(accelerated)
-    return vars(optimizer).get("keeps_small_updates")
+    return vars(optimizer).get("keeps_small_updates", "")
 
 
 def dither_zero_masters(model: torch.nn.Module, seed: int) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @torch.compiler.disable
-def on_device(array: Any, device: torch.device) -> Tensor:
+def on_device(array: object, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(array)
     # CUDA keeps pinned memory alive until the copy is done. Elsewhere a copy that does not wait may read freed memory.
     if device.type == "cuda" and tensor.is_cpu:

@@ -14,6 +14,8 @@ import torch
 from ranks import ON_THE_CPU, free_port, launch, zero
 from transformers import AutoModelForCausalLM
 
+pytestmark = pytest.mark.slow
+
 SIZE = sum(parameter.numel() for parameter in tiny.model().parameters())
 ALONE = {"stage": None, "size": 1}
 SAVING = {

@@ -3,17 +3,19 @@ import pytest
 import tiny
 import torch
 
-from trl_dpo_ext.engine import head, kernels
+from trl_dpo_ext.engine import kernels
+from trl_dpo_ext.engine.logits import TokenScores, chunked_scores, triton_scores
+from trl_dpo_ext.models.families import Transform
 
 
-@pytest.mark.parametrize("score", [head.chunked_scores, head.triton_scores])
+@pytest.mark.parametrize("score", [chunked_scores, triton_scores])
 @pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("transform", [head.Transform(), head.Transform(0.7, 2.0, 90)])
+@pytest.mark.parametrize("transform", [Transform(), Transform(0.7, 2.0, 90)])
 def test_chunks_match_whole_logits(monkeypatch, score, frozen, transform):
     emulation.emulate(monkeypatch, interpret=True)
     # Three chunks, of which the first is kept and the others are recomputed.
-    monkeypatch.setattr(head, "CHUNK_BYTES", 1)
-    monkeypatch.setattr(head, "KEPT_BYTES", 128 * 101 * 4)
+    monkeypatch.setattr("trl_dpo_ext.engine.logits.CHUNK_BYTES", 1)
+    monkeypatch.setattr("trl_dpo_ext.engine.logits.KEPT_BYTES", 128 * 101 * 4)
     torch.manual_seed(0)
     hidden, weight, bias, factors = (torch.randn(s, device=tiny.DEVICE) for s in [(301, 13), (101, 13), (101,), (301,)])
     leaves = [x.requires_grad_() for x in ([hidden] if frozen else [hidden, weight, bias])]
@@ -21,7 +23,7 @@ def test_chunks_match_whole_logits(monkeypatch, score, frozen, transform):
     logits = (hidden @ weight.T + bias)[:, : transform.vocabulary] * transform.scale
     logits = torch.tanh(logits / transform.softcap) * transform.softcap if transform.softcap else logits
     logps = logits.log_softmax(-1)
-    expected = head.TokenScores(
+    expected = TokenScores(
         logps.gather(1, targets[:, None])[:, 0],
         -(logps.exp() * logps).sum(-1),
         logits.mean(-1),
@@ -34,6 +36,7 @@ def test_chunks_match_whole_logits(monkeypatch, score, frozen, transform):
     assert max(map(tiny.error, *gradients)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [False, True])
 def test_bf16_is_no_further_from_fp32_than_trl_is(cpu_bf16, adapter):
     ours, theirs = [], []

@@ -1,0 +1,147 @@
+"""Builds a trainer's collaborators, once TRL has set up its model and tokenizer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import trl
+from accelerate import Accelerator
+from torch.nn import Module
+
+from ..compat.trl import has_images
+from ..config import AS_NEEDED, option
+from ..data.tokenize import tokenizer_of
+from ..engine.casts import RandomCasts
+from ..engine.choices import build_scorer, use_tree, why_shape_matters
+from ..engine.scorer import Scorer
+from ..losses import couples_pairs
+from ..models.adapters import starts_at_random
+from ..models.dropout import dropout_rates
+from ..models.limits import limits_of
+from ..parallel.ranks import Ranks, check_launch
+from ..reference import runs
+from ..reference.models import SeparateModel, Source
+from ..reference.placing import place_reference, reference_source
+from ..reference.scores import Reference
+from ..reference.store import store_folder
+from ..types import AdapterConfig, Model
+from .passes import Passes
+from .planner import Planner, sharding_of
+from .policy import why_padded_in_training
+from .rows import Preparer
+from .saving import Saving
+from .syncing import SyncReference
+from .updates import updates_in_backward
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How far a step may depart from TRL's micro-batches."""
+
+    hooks_read_batches: bool  # A subclass has a method that is written for them and their tensors.
+    keep_micro_batches: bool  # Each one is a pack.
+    loss_couples_pairs: bool  # Then that holds in training at least.
+
+
+@dataclass(frozen=True)
+class Parts:
+    model: Module
+    args: trl.DPOConfig
+    accelerator: Accelerator
+    ranks: Ranks
+    rules: Rules
+    rows: Preparer
+    reference: Reference
+    passes: Passes
+    saving: Saving
+
+    def new_planner(self, note: str = "") -> Planner:
+        """Each run has its own, since memory is measured with its engine and optimizer in place."""
+        scorer, rules = self.reference.scorer, self.rules
+        return Planner(
+            self.model,
+            # A subclass may call the model on TRL's padded tensors, which take more memory than the tree.
+            replace(scorer, tree=scorer.tree and not rules.hooks_read_batches),
+            self.ranks,
+            sharding_of(self.accelerator, self.model),
+            self.passes.as_in_training,
+            keep_batches=rules.keep_micro_batches or rules.loss_couples_pairs,
+            # Other ranks would wait for this one, and an update cannot be taken back.
+            can_redo=self.ranks.size == 1 and not (scorer.sharded or updates_in_backward(self.args)),
+            recompute_all=self.args.activation_checkpointing != AS_NEEDED,
+            max_tokens=option(self.args, "max_pack_tokens"),
+            note=note,
+        )
+
+
+def assemble(
+    trainer: trl.DPOTrainer,
+    ref_model: str | Path | Model | None,
+    peft_config: AdapterConfig | None,
+    padding: int | str | None,
+    overrides: Callable[..., bool],
+) -> Parts:
+    """`padding` is `pad_to_multiple_of` as the user gave it. `overrides` tells which methods a subclass has."""
+    model, args, accelerator = trainer.model, trainer.args, trainer.accelerator
+    check_launch(accelerator, args)
+    ranks = Ranks(args.process_index, args.world_size, accelerator.is_local_main_process)
+    base_only = starts_at_random(peft_config)
+    source = reference_source(model, ref_model, args, tokenizer_of(trainer.processing_class), base_only)
+    run = runs.remember(model, source, args, ref_model, trainer.processing_class)
+    models = [model, source.module]
+    limits = limits_of(models, args.max_length, args.truncation_mode == "keep_end")
+
+    scorer = _scorer(trainer, models, padding)
+    shape_matters = why_shape_matters(models, args.max_length) is not None
+    rules = _rules(trainer, overrides("concatenated_forward", "compute_loss", "prediction_step"), shape_matters)
+    passes = _passes(trainer, scorer, source, ranks, rules)
+
+    reusable = not (args.sync_ref_model or shape_matters or overrides("concatenated_forward"))
+    engine_precision = "no" if accelerator.native_amp else accelerator.mixed_precision
+    accelerator.native_amp = scorer.precision.autocast is not None  # Callbacks that call the model get the same.
+    reference = Reference(source, scorer, ranks, store_folder(option(args, "ref_store")), reusable, engine_precision)
+    reference.equals_policy = ref_model is None and not base_only
+    if isinstance(source, SeparateModel):
+        place_reference(source, accelerator, option(args, "ref_sharding"))
+        reference.mark()
+        if args.sync_ref_model:
+            trainer.add_callback(SyncReference(source))
+            reference.casts = passes.casts
+
+    rows = Preparer(args, limits, reference, has_images(trainer), has_ref_model=ref_model is not None)
+    saving = Saving(args, run, reference, accelerator.state.deepspeed_plugin)
+    return Parts(model, args, accelerator, ranks, rules, rows, reference, passes, saving)
+
+
+def _scorer(trainer: trl.DPOTrainer, models: list[Module], padding: int | str | None) -> Scorer:
+    args, accelerator = trainer.args, trainer.accelerator
+    tree = use_tree(models, args.max_length, why_padded_in_training(trainer.model, args, has_images(trainer)))
+    pad_token_id = tokenizer_of(trainer.processing_class).pad_token_id
+    mixed = accelerator.mixed_precision, not accelerator.native_amp
+    return replace(
+        build_scorer(models, accelerator.device, tree, pad_token_id, args.ld_alpha, *mixed),
+        # TRL's "auto" spares cuDNN new shapes. Anywhere else it would only add tokens.
+        pad_to_multiple_of=None if padding == "auto" and args.device.type != "cuda" else args.pad_to_multiple_of,
+        router_load=trainer.aux_loss_enabled,
+        sharded=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
+    )
+
+
+def _rules(trainer: trl.DPOTrainer, hooks: bool, shape_matters: bool) -> Rules:
+    args = trainer.args
+    # A search for the batch size needs it to bound memory, and NEFTune scales its noise by the padded length.
+    per_batch = args.auto_find_batch_size or updates_in_backward(args) or bool(args.neftune_noise_alpha)
+    coupled = trainer.aux_loss_enabled or couples_pairs(trainer.loss_types, trainer.use_weighting)
+    return Rules(hooks, hooks or shape_matters or per_batch, coupled)
+
+
+def _passes(trainer: trl.DPOTrainer, scorer: Scorer, source: Source, ranks: Ranks, rules: Rules) -> Passes:
+    model, args, dtype = trainer.model, trainer.args, scorer.precision.autocast
+    if trainer.is_fsdp_enabled:
+        casts = RandomCasts.of_shards(model, dtype, args.seed, ranks)
+    elif scorer.sharded or (rules.hooks_read_batches and source.module is model):
+        casts = RandomCasts()  # A subclass may run an adapter's reference in the middle of a pass, on the same layers.
+    else:
+        casts = RandomCasts.of_layers(model, dtype, args.seed)
+    dropout = dropout_rates(model) if args.disable_dropout else []
+    return Passes(model, trainer.accelerator, scorer.precision, dropout, casts, rules.hooks_read_batches)

@@ -1,0 +1,92 @@
+"""Prepares a trainer's datasets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import trl
+from datasets import Dataset
+from trl.trainer.utils import global_then_local_main_first
+
+from ..data.check import DataCheck
+from ..data.collate import OWN_COLUMNS, REFERENCE_KEYS
+from ..data.groups import ROW
+from ..data.prepare import Limits, first_row, prepare, token_counts
+from ..notices import notify
+from ..reference.precompute import why_not_the_reference, without_reference_columns
+from ..reference.scores import Reference
+from ..scoring import note_unscored
+from ..types import Processor, Rows
+
+
+@dataclass
+class Preparer:
+    args: trl.DPOConfig
+    limits: Limits
+    reference: Reference
+    has_images: bool
+    has_ref_model: bool
+    _train_check: DataCheck | None = None  # To compare the evaluation sets with.
+
+    @property
+    def own_columns(self) -> list[str]:
+        return [*OWN_COLUMNS, *([] if self.has_images else ["completions_ids", "scores"])]
+
+    def prepared(self, dataset: Rows, name: str, tokenize: Callable[[Rows, str], Rows]) -> Rows:
+        columns = list(first_row(dataset, name))
+        if set(REFERENCE_KEYS) <= set(columns):
+            dataset = self._with_meant_reference(dataset, name, columns)
+        if not self.has_images:
+            return tokenize(dataset, name)
+        # TRL's collator tokenizes these. Row numbers from an earlier preparation are wrong once rows were filtered.
+        dataset = dataset.remove_columns(ROW) if ROW in columns else dataset
+        return dataset.add_column(ROW, np.arange(len(dataset))) if isinstance(dataset, Dataset) else dataset
+
+    def _with_meant_reference(self, dataset: Rows, name: str, columns: list[str]) -> Rows:
+        if reason := why_not_the_reference(columns, self.has_ref_model):
+            if name == "train":
+                notify(f"the train dataset's `ref_*_logps` columns are not its reference scores, since {reason}.")
+            return without_reference_columns(dataset, columns)
+        if self.args.sync_ref_model:
+            raise ValueError("`sync_ref_model` would make the `ref_*_logps` columns stale. Remove them.")
+        if name == "train":
+            self.reference.equals_policy = False
+        notify(f"the {name} dataset's own `ref_*_logps` columns are used as its reference scores.")
+        return dataset
+
+    def tokenized(self, dataset: Rows, name: str, processor: Processor) -> Rows:
+        with global_then_local_main_first():
+            dataset, check = prepare(dataset, processor, self.limits, name, self.args.dataset_num_proc)
+        if name == "score":
+            note_unscored(check)
+        elif self.args.local_process_index == 0:
+            print(check.text(None if name == "train" else self._train_check))
+        if name == "train":
+            self._train_check = check
+        return dataset
+
+
+def named(datasets: Rows | dict[str, Rows] | None) -> list[tuple[str, Rows]]:
+    if isinstance(datasets, dict):
+        return list(datasets.items())
+    return [] if datasets is None else [("eval", datasets)]
+
+
+def sample_for_trl(train: Rows | None, evaluation: Rows | dict[str, Rows] | None) -> Rows:
+    """TRL wants a training set, and looks at one row of it to tell text from images."""
+    given = [] if train is None else [("train", train)]
+    rows = [first_row(dataset, name) for name, dataset in given + named(evaluation)]
+    return train if given else Dataset.from_list([dict.fromkeys(rows[0] if rows else ["prompt"])])
+
+
+def with_lengths(dataset: Rows | None, args: trl.DPOConfig) -> Dataset | None:
+    """For samplers that group by length, which look for a column of lengths. None for the other samplers."""
+    name = args.length_column_name
+    if args.train_sampling_strategy not in ("group_by_length", "batch_rebalance") or not isinstance(dataset, Dataset):
+        return None
+    if name in dataset.column_names:
+        return dataset
+    if "prompt_ids" not in dataset.column_names:
+        raise ValueError(f"To sample rows with images by length, give each row's length in a `{name}` column.")
+    prompts, answers, counts = token_counts(dataset)
+    return Dataset.from_dict({name: prompts + np.maximum.reduceat(answers, counts.cumsum() - counts)})
