@@ -14,7 +14,6 @@ import json
 import os
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import threading
@@ -22,7 +21,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from harness import emulate_gpu, profiled
+from harness import emulate_gpu, process_seconds, profiled
 
 ROWS = {
     "trl": "TRL, defaults",
@@ -171,12 +170,10 @@ def launch(arguments: list[str], file: str, row: str, scratch: str, processes: i
     """The figures of a row, with the highest peak of its processes, and their `whole` time from start to exit."""
     torchrun = ["-m", "torch.distributed.run", "--master_addr=127.0.0.1", f"--nproc_per_node={processes}"]
     python = [sys.executable, *(torchrun if processes > 1 else [])]
-    own, started = ["--measure", row, "--file", file, "--scratch", scratch], time.time()
-    done = subprocess.run([*python, __file__, *arguments, *own], capture_output=True, text=True)
-    if done.returncode:
-        raise ChildProcessError(f"The row {row!r} failed:\n{done.stderr[-4000:]}")
+    own = ["--measure", row, "--file", file, "--scratch", scratch]
+    seconds = process_seconds([*python, __file__, *arguments, *own])
     ranks = [json.loads(Path(scratch, f"{row}.{rank}.json").read_text()) for rank in range(processes)]
-    return ranks[0] | {"peak": max(rank["peak"] for rank in ranks), "whole": time.time() - started - ranks[0]["aside"]}
+    return ranks[0] | {"peak": max(rank["peak"] for rank in ranks), "whole": seconds - ranks[0]["aside"]}
 
 
 def comparisons(results: dict[str, dict[str, Any]]) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:

@@ -5,14 +5,13 @@ The model is tiny and the data synthetic, so that everything but arithmetic show
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from benchmark import launch
+from harness import process_seconds
 from synthetic import LENGTHS, write_model, write_pairs
 from transformers import AutoModelForCausalLM
 
@@ -27,11 +26,8 @@ CASES = {
 def command_seconds(program: str, *arguments: object) -> float:
     """From cold caches."""
     with tempfile.TemporaryDirectory() as home:
-        command, start = [Path(sys.executable).with_name(program), *map(str, arguments)], time.perf_counter()
-        done = subprocess.run(command, capture_output=True, text=True, cwd=home, env=os.environ | {"HF_HOME": home})
-        if done.returncode:
-            sys.exit(f"{program} failed:\n{done.stderr[-4000:]}")
-        return time.perf_counter() - start
+        command = [Path(sys.executable).with_name(program), *arguments]
+        return process_seconds(command, cwd=home, env=os.environ | {"HF_HOME": home})
 
 
 def show(name: str, trl: float, ours: float) -> None:

@@ -1,11 +1,28 @@
 """What the measuring scripts share."""
 
+import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parents[2]
+
+
+def timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = function(*arguments)
+    return time.perf_counter() - start, result
+
+
+def process_seconds(command: Sequence[object], **options: Any) -> float:
+    """From a process's start to its exit. `options` go to `subprocess.run`."""
+    seconds, done = timed(lambda: subprocess.run(list(map(str, command)), capture_output=True, text=True, **options))
+    if done.returncode:
+        raise ChildProcessError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-4000:]}")
+    return seconds
 
 
 def emulate_gpu() -> None:

@@ -9,13 +9,10 @@ import json
 import os
 import random
 import resource
-import subprocess
 import sys
 import tempfile
-import time
 import tracemalloc
 import types
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +20,7 @@ import datasets
 import numpy as np
 import torch
 import trl
+from harness import process_seconds, timed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_dpo_ext import DPOConfig, DPOTrainer, bradley_terry_metrics, load_preferences, write_report
@@ -41,12 +39,6 @@ from trl_dpo_ext.types import Group, Pack, distinct_tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = torch.device("cpu")
-
-
-def timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = function(*arguments)
-    return time.perf_counter() - start, result
 
 
 def groups_of(data: str) -> list[Group]:
@@ -93,7 +85,7 @@ def loading(data: str, count: str) -> None:
             file.writelines(itertools.islice(itertools.cycle(lines), int(count)))
         command = [sys.executable, "-m", "trl_dpo_ext", "check", "--model", MODEL, "--data", file.name]
         environment = os.environ | {"HF_DATASETS_CACHE": folder}
-        seconds, _ = timed(lambda: subprocess.run(command, env=environment, capture_output=True, check=True))
+        seconds = process_seconds(command, env=environment)
         peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
         print(f"{Path(file.name).stat().st_size / 1e9:.2f} GB of rows: {seconds:.0f} s, peak {peak / 1e9:.2f} GB")
 

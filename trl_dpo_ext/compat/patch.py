@@ -21,6 +21,7 @@ def attributes(owner: object, **values: object) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Without dropout, and with each module in its own mode again afterwards."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False

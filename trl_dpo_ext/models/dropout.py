@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
+from ..compat.patch import attributes
+
 _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)")
-Rate = tuple[object, str, float]
+Rate = tuple[object, str]
 
 
 def dropout_rates(model: torch.nn.Module) -> list[Rate]:
-    """(owner, attribute, value) of each rate above zero, on modules and on the configs that they read."""
+    """The owner and the attribute of each rate above zero, on modules and on the configs that they read."""
     modules = list(model.modules())
     configs = {id(config): config for module in modules if (config := module.__dict__.get("config")) is not None}
     return [
-        (owner, name, value)
+        (owner, name)
         for owner in [*modules, *configs.values()]
         for name, value in getattr(owner, "__dict__", {}).items()
         if isinstance(value, float) and value > 0
@@ -26,10 +28,7 @@ def dropout_rates(model: torch.nn.Module) -> list[Rate]:
 @contextmanager
 def zeroed(rates: list[Rate]) -> Iterator[None]:
     """For a while only, so that the saved config keeps its rates."""
-    for owner, name, _ in rates:
-        setattr(owner, name, 0.0)
-    try:
+    with ExitStack() as stack:
+        for owner, name in rates:
+            stack.enter_context(attributes(owner, **{name: 0.0}))
         yield
-    finally:
-        for owner, name, value in rates:
-            setattr(owner, name, value)
