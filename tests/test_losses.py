@@ -1,14 +1,16 @@
+import inspect
 import math
 
 import pytest
 import tiny
 import torch
+import trl
 from datasets import Dataset
 
 from trl_dpo_ext import DPOTrainer, PairLogps
 from trl_dpo_ext.losses import LOSSES, Comparison
 
-TRL_LOSSES = sorted(set(LOSSES) - {"plackett_luce"})
+TRL_LOSSES = [name for name in LOSSES if f'"{name}"' in inspect.getsource(trl.DPOTrainer)]
 
 
 def comparison(chosen, rejected, details=None, **settings):
@@ -35,6 +37,10 @@ def test_hand_worked_values_at_a_margin_of_a_fifth(name, smoothing, expected):
 
 def test_discopop_is_finite_far_on_the_wrong_side():
     assert LOSSES["discopop"].function(comparison([-1000.0], [0.0])).item() == pytest.approx(100)
+
+
+def test_all_of_trls_losses_are_compared():
+    assert len(TRL_LOSSES) == 16
 
 
 @pytest.mark.parametrize("name", TRL_LOSSES)

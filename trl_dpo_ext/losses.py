@@ -1,4 +1,7 @@
-"""DPO's loss and its variants. Each takes a `Comparison`, and returns one loss for each pair."""
+"""DPO's loss and its variants. Each takes a `Comparison`, and returns one loss for each pair.
+
+In the paper, the chosen and rejected answers are y_w and y_l, the policy is pi_theta and the reference pi_ref.
+"""
 
 import math
 from collections.abc import Callable
@@ -34,22 +37,22 @@ class Comparison:
     tau: float = 0.05
 
     @property
-    def chosen(self) -> Tensor:
+    def chosen_reward(self) -> Tensor:
         """The chosen answer's implicit reward: beta * log(policy / reference), under the default divergence."""
         return self._reward(self.policy.chosen_logps - self.reference.chosen_logps)
 
     @property
-    def rejected(self) -> Tensor:
+    def rejected_reward(self) -> Tensor:
         return self._reward(self.policy.rejected_logps - self.reference.rejected_logps)
 
     @property
     def margin(self) -> Tensor:
-        return self.chosen - self.rejected
+        return self.chosen_reward - self.rejected_reward
 
     @property
     def margin_per_token(self) -> Tensor:
         lengths = self.policy.chosen_lengths.clamp(min=1), self.policy.rejected_lengths.clamp(min=1)
-        return self.chosen / lengths[0] - self.rejected / lengths[1]
+        return self.chosen_reward / lengths[0] - self.rejected_reward / lengths[1]
 
     def _reward(self, logratio: Tensor) -> Tensor:
         return self.beta * DIVERGENCES[self.divergence](logratio, self.alpha)
@@ -76,6 +79,7 @@ def loss_type(**traits: bool) -> Callable[[Loss], Loss]:
     """Makes a function a `loss_type` of its own name. `traits` are those of `LossSpec`."""
 
     def enter(function: Loss) -> Loss:
+        assert function.__name__ not in LOSSES
         LOSSES[function.__name__] = LossSpec(function, **traits)
         return function
 
@@ -84,11 +88,11 @@ def loss_type(**traits: bool) -> Callable[[Loss], Loss]:
 
 @loss_type(takes_smoothing=True)
 def sigmoid(c: Comparison) -> Tensor:
-    """DPO (arXiv 2305.18290), equation 7. With smoothing, conservative DPO.
+    """DPO (arXiv 2305.18290), equation 7: -log sigmoid(margin). With smoothing, conservative DPO.
 
-    -log sigmoid(beta * log(policy / reference)(chosen) - beta * log(policy / reference)(rejected))
+    margin = beta * log(policy(chosen) / reference(chosen)) - beta * log(policy(rejected) / reference(rejected))
     """
-    return bradley_terry(c.chosen - c.rejected, c.label_smoothing)
+    return bradley_terry(c.margin, c.label_smoothing)
 
 
 def bradley_terry(margin: Tensor, smoothing: float) -> Tensor:
@@ -122,7 +126,7 @@ def exo_pair(c: Comparison) -> Tensor:
 
 @loss_type()
 def nca_pair(c: Comparison) -> Tensor:
-    return -logsigmoid(c.chosen) - (logsigmoid(-c.chosen) + logsigmoid(-c.rejected)) / 2
+    return -logsigmoid(c.chosen_reward) - (logsigmoid(-c.chosen_reward) + logsigmoid(-c.rejected_reward)) / 2
 
 
 @loss_type(takes_smoothing=True)
@@ -134,13 +138,13 @@ def robust(c: Comparison) -> Tensor:
 
 @loss_type()
 def bco_pair(c: Comparison) -> Tensor:
-    return -logsigmoid(c.chosen) - logsigmoid(-c.rejected)
+    return -logsigmoid(c.chosen_reward) - logsigmoid(-c.rejected_reward)
 
 
 @loss_type()
 def sppo_hard(c: Comparison) -> Tensor:
     """SPPO (arXiv 2405.00675), equation 4.7, with win probabilities of 1 and 0."""
-    return ((c.chosen - 0.5) ** 2 + (c.rejected + 0.5) ** 2) / c.beta**2
+    return ((c.chosen_reward - 0.5) ** 2 + (c.rejected_reward + 0.5) ** 2) / c.beta**2
 
 
 @loss_type(takes_smoothing=True, couples_pairs=True)
@@ -152,19 +156,19 @@ def aot(c: Comparison) -> Tensor:
 
 @loss_type(takes_smoothing=True, couples_pairs=True)
 def aot_unpaired(c: Comparison) -> Tensor:
-    return bradley_terry(c.chosen.sort().values - c.rejected.sort().values, c.label_smoothing)
+    return bradley_terry(c.chosen_reward.sort().values - c.rejected_reward.sort().values, c.label_smoothing)
 
 
 @loss_type()
 def apo_zero(c: Comparison) -> Tensor:
     """APO (arXiv 2408.06266), equation 7."""
-    return torch.sigmoid(-c.chosen) + torch.sigmoid(c.rejected)
+    return torch.sigmoid(-c.chosen_reward) + torch.sigmoid(c.rejected_reward)
 
 
 @loss_type()
 def apo_down(c: Comparison) -> Tensor:
     """APO (arXiv 2408.06266), equation 8."""
-    return torch.sigmoid(c.chosen) + torch.sigmoid(-c.margin)
+    return torch.sigmoid(c.chosen_reward) + torch.sigmoid(-c.margin)
 
 
 @loss_type()

@@ -89,7 +89,7 @@ def simulate(patch, shape, dtype, adapter, copies, batch, sharding=memory.Shardi
         model.activation_checkpointing_enable()
         with precision.without_adapter_casts(model):
             planner = Planner(model, scorer, Ranks(), sharding, contextlib.nullcontext)
-            packs = planner.plan([batch]).packs
+            packs = planner.plan([batch], keep_batches=False).packs
             largest = max(packs, key=lambda pack: len(pack.groups))
             with Peak(model) as peak, planner.recomputing(largest):
                 for weight in (weight for weight in model.parameters() if weight.requires_grad):

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import transformers.trainer
+import trl
 from accelerate import Accelerator
 from accelerate.utils.memory import clear_device_cache
 from datasets import Dataset
@@ -14,7 +16,7 @@ from torch.utils.data import DataLoader, Sampler
 from transformers import Trainer
 from transformers.trainer_utils import rotate_checkpoints
 
-from ..types import Batch, Collator, Rows
+from ..types import Batch, Collator, Processor, Rows
 from .patch import attributes
 from .restore import keeping_trainable_weights
 
@@ -38,7 +40,7 @@ class OpenTrainer(Trainer):
     def _writing_checkpoint(self, folder: Path) -> AbstractContextManager[None]:
         raise NotImplementedError
 
-    def _tokenized(self, dataset: Rows, name: str) -> Rows:
+    def _add_token_columns(self, dataset: Rows, name: str, processor: Processor, workers: int | None) -> Rows:
         raise NotImplementedError
 
     def _own_columns(self) -> list[str]:
@@ -52,10 +54,14 @@ class OpenTrainer(Trainer):
         """For everything but training."""
         raise NotImplementedError
 
+    def _train_loader(self, build: Callable[[], DataLoader]) -> DataLoader:
+        """`build` makes Trainer's own."""
+        raise NotImplementedError
+
     # What that class can call
 
-    def _tokenize(self, dataset: Rows, name: str) -> Rows:
-        """By way of TRL's method, which users override."""
+    def _through_trls_preparation(self, dataset: Rows, name: str) -> Rows:
+        """Users override that method. Unless they do, it comes to `_add_token_columns`."""
         return self._prepare_dataset(dataset, self.processing_class, self.args, name)
 
     def _with_used_columns(self, dataset: Rows, collate: Collator) -> tuple[Rows, Collator]:
@@ -72,6 +78,9 @@ class OpenTrainer(Trainer):
             options["learning_rate"] = self._get_learning_rate()
         self.accelerator.backward(loss, **options)
 
+    def _note_tokens(self, total: int) -> None:
+        self._total_train_tokens = total
+
     def _write_model(self, folder: str, weights: dict[str, Tensor]) -> None:
         self._save(folder, state_dict=weights)
 
@@ -83,8 +92,10 @@ class OpenTrainer(Trainer):
     def _save_model(self, folder: str, for_checkpoint: bool) -> None:
         super().save_model(folder, for_checkpoint)
 
-    def _prepare_dataset(self, dataset: Rows, processing_class: object, args: object, dataset_name: str) -> Rows:
-        return self._tokenized(dataset, dataset_name)
+    def _prepare_dataset(
+        self, dataset: Rows, processing_class: Processor, args: trl.DPOConfig, dataset_name: str
+    ) -> Rows:
+        return self._add_token_columns(dataset, dataset_name, processing_class, args.dataset_num_proc)
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
@@ -104,7 +115,7 @@ class OpenTrainer(Trainer):
     ) -> DataLoader:
         if not is_training:
             return self._row_loader(dataset)
-        return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training)
+        return self._train_loader(partial(super()._get_dataloader, dataset, description, batch_size, sampler_fn, True))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         self._before_optimizer_loads()
@@ -155,7 +166,7 @@ def batch_on_device(trainer: Trainer, batch: Batch) -> Batch:
 
 @contextmanager
 def accumulating(accelerator: Accelerator, model: Module, last: bool) -> Iterator[None]:
-    """One pass of a step. Only the `last` one averages the gradients over the ranks, and lets DeepSpeed update."""
+    """One pass of a step. DDP averages gradients only in the `last` one, and DeepSpeed updates in it."""
     state = accelerator.gradient_state
     state._set_sync_gradients(last)
     # Without a sync, FSDP would hold whole gradients.

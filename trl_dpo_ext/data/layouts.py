@@ -19,7 +19,7 @@ class Found(NamedTuple):
     prompt: Cell = None
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     columns: tuple[str, ...]  # In lower case. They tell the layout, and are used up by reading it.
     read: Callable[[Row], Found]
     ranked: bool = False
@@ -131,28 +131,28 @@ def _nova(row: Row) -> Found:
     return Found(answers, [_meaning(each, "preferenceLabel", meanings)[0] for each in last["candidates"]], prompt)
 
 
-def _pair(better: str, worse: str) -> Layout:
-    return Layout((better, worse), lambda row: Found([row[better], row[worse]]))
+def _pair(better: str, worse: str) -> RowLayout:
+    return RowLayout((better, worse), lambda row: Found([row[better], row[worse]]))
 
 
-NOVA = Layout(("messages",), _nova)
+NOVA = RowLayout(("messages",), _nova)
 # The first whose columns are all there is the one.
 LAYOUTS = {
-    "the user's own verdicts": Layout(
+    "the user's own verdicts": RowLayout(
         ("first", "second", "_verdict"), lambda row: Found([row["first"], row["second"]], VERDICTS[row["_verdict"]])
     ),
     "TRL": _pair("chosen", "rejected"),
     "OpenAI": _pair("preferred_output", "non_preferred_output"),
-    "Vertex AI": Layout(("contents", "completions"), _vertex),
-    "ranked": Layout(("completions", "scores"), _ranked, ranked=True),
-    "UltraFeedback": Layout(("completions", "instruction"), _ranked, ranked=True),
-    "Nectar": Layout(("prompt", "answers"), _nectar, ranked=True),
-    "Chatbot Arena": Layout(("conversation_a", "conversation_b", "winner"), _arena),
-    "SHP": Layout(("history", "human_ref_a", "human_ref_b", "labels"), _shp),
-    "OpenAI's summaries": Layout(("info", "summaries", "choice"), _summaries),
-    "HelpSteer 2": Layout(("prompt", "response_1", "response_2", "preference_strength"), _helpsteer2),
-    "HelpSteer 3": Layout(("context", "response1", "response2", "overall_preference"), _helpsteer3),
-    "ms-swift": Layout(("messages", "rejected_response"), _swift),
+    "Vertex AI": RowLayout(("contents", "completions"), _vertex),
+    "ranked": RowLayout(("completions", "scores"), _ranked, ranked=True),
+    "UltraFeedback": RowLayout(("completions", "instruction"), _ranked, ranked=True),
+    "Nectar": RowLayout(("prompt", "answers"), _nectar, ranked=True),
+    "Chatbot Arena": RowLayout(("conversation_a", "conversation_b", "winner"), _arena),
+    "SHP": RowLayout(("history", "human_ref_a", "human_ref_b", "labels"), _shp),
+    "OpenAI's summaries": RowLayout(("info", "summaries", "choice"), _summaries),
+    "HelpSteer 2": RowLayout(("prompt", "response_1", "response_2", "preference_strength"), _helpsteer2),
+    "HelpSteer 3": RowLayout(("context", "response1", "response2", "overall_preference"), _helpsteer3),
+    "ms-swift": RowLayout(("messages", "rejected_response"), _swift),
     "ms-swift, with two dialogues": _pair("messages", "rejected_messages"),
     "ms-swift, with a query": _pair("response", "rejected_response"),
     "Amazon Nova": NOVA,
@@ -167,7 +167,7 @@ def plain_row(raw: Row) -> dict[str, Cell]:
     return {plain_name(name): value for name, value in raw.items()}
 
 
-def layout_of(row: Row) -> tuple[str, Layout] | None:
+def layout_of(row: Row) -> tuple[str, RowLayout] | None:
     """`row` has plain names."""
     for name, layout in LAYOUTS.items():
         if all(column in row for column in layout.columns) and (layout is not NOVA or _has_candidates(row)):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from . import prompts
-from .layouts import Found, Layout, layout_of, number, plain_name, plain_row
+from .layouts import Found, RowLayout, layout_of, number, plain_name, plain_row
 from .turns import (
     Cell,
     DataError,
@@ -55,7 +55,7 @@ def survey(rows: Iterable[Row], chat: bool = False) -> Reading:
     return Reading(chat, 2 * quoting > count)
 
 
-def _find(row: Row) -> tuple[Found, Layout]:
+def _find(row: Row) -> tuple[Found, RowLayout]:
     if (known := layout_of(row)) is None:
         raise unknown_layout([row])
     name, layout = known

@@ -1,7 +1,5 @@
 """The two ways to lay a pack out for a model: as one prefix tree, or as padded lines."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,7 +16,6 @@ from ..tree.tensors import on_device
 from ..types import Batch, Pack
 
 
-@dataclass
 class Layout:
     """One pack as the model takes it. A node is a place in its `input_ids`, counted line by line."""
 

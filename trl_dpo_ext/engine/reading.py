@@ -25,7 +25,7 @@ class RowLoader(DataLoader):
             dataset = dataset.select(range(ranks.index, len(dataset), ranks.size) or [])
         elif ranks.size > 1:
             dataset = split_dataset_by_node(dataset, ranks.index, ranks.size)
-        self.rows = dataset
+        self.own_rows = dataset
         # With a generator of its own, reading leaves the random state of training alone.
         super().__init__(dataset, batch_size, num_workers=workers, collate_fn=collate, generator=torch.Generator())
 

@@ -55,7 +55,7 @@ class Scorer:
         halves = (replace(pack, groups=groups) for groups in (pack.groups[:middle], pack.groups[middle:]))
         return PairLogps.combine([self(model, half, details) for half in halves], torch.cat)
 
-    def layout_of(self, pack: Pack) -> Layout:
+    def lay_out(self, pack: Pack) -> Layout:
         if self.tree and not pack.as_collated:
             return TreeLayout(pack, self.attention, self.device, every_token=self.router_load)
         batch = pack.tensors or pad_groups(pack.groups, self.pad_token_id, self.pad_to_multiple_of)
@@ -63,12 +63,12 @@ class Scorer:
 
     def _score(self, model: Module, pack: Pack, details: bool) -> PairLogps:
         self._check_head(model)
-        base, layout = language_model(model), self.layout_of(pack)
+        base, layout = language_model(model), self.lay_out(pack)
         inputs = {name: self.precision.marked(value) for name, value in layout.inputs.items()}
         if details and self.router_load:
             inputs["output_router_logits"] = True
         # The wrappers of DDP, ZeRO and PEFT must run as usual, so our pass takes the place of the innermost forward.
-        with attributes(base, forward=lambda **given: self._forward(base, layout, details, given)):
+        with attributes(base, forward=lambda **given: self._backbone_and_head(base, layout, details, given)):
             output = {name: values.to(self.device) for name, values in model(**inputs).items()}
         load = output.pop("router_load", None)
         result = self.head.pair_scores(pack, output, layout.targets.slots)
@@ -77,7 +77,9 @@ class Scorer:
             result.details["router_load"] = (result.details["row_share"] / max(pack.rows, 1))[:, None, None] * load
         return result
 
-    def _forward(self, base: PreTrainedModel, layout: Layout, details: bool, inputs: Batch) -> dict[str, Tensor]:
+    def _backbone_and_head(
+        self, base: PreTrainedModel, layout: Layout, details: bool, inputs: Batch
+    ) -> dict[str, Tensor]:
         inputs = {key: value for key, value in inputs.items() if value is not None} | {"use_cache": False}
         with self.precision.applied_to(base):
             output = layout.run(base, inputs)
@@ -113,10 +115,10 @@ class Scorer:
         if type(base) in self.checked or is_listed(model):
             return
         scorer = replace(self, precision=replace(self.precision, wide=False), tree=False, pad_to_multiple_of=None)
-        layout = scorer.layout_of(_sample_pack())
+        layout = scorer.lay_out(_sample_pack())
 
         def both(**inputs: object) -> tuple[Tensor, Tensor]:
-            ours = scorer._forward(base, layout, True, inputs)["logps"]
+            ours = scorer._backbone_and_head(base, layout, True, inputs)["logps"]
             with scorer.precision.applied_to(base):
                 return ours, type(base).forward(base, **inputs | {"use_cache": False}).logits
 

@@ -155,7 +155,9 @@ class Reference:
         if self.store:  # Every rank learns every score: in the next epoch a group may go to another one.
             self.store.put(score for own in self.ranks.gather(new) for score in own)
 
-    def check_start(self, policy: Module, pack: Pack, logps: PairLogps, score_again: Callable[[], PairLogps]) -> None:
+    def check_start(
+        self, policy: Module, pack: Pack, logps: PairLogps, score: Callable[[Module, Pack], PairLogps]
+    ) -> None:
         """Before the first update, a reference that was taken from the policy must agree with the policy's `logps`."""
         if not self.equals_policy:
             return
@@ -164,7 +166,7 @@ class Reference:
         if not any(self.ranks.gather(disagreement(logps, own, noise))):
             return
         with torch.no_grad(), evaluating(policy):  # Dropout and noise are allowed to differ.
-            gap = max(self.ranks.gather(disagreement(score_again(), own, noise)))
+            gap = max(self.ranks.gather(disagreement(score(policy, pack), own, noise)))
         if gap:
             raise RuntimeError(
                 f"Before any update, the log-probabilities of policy and reference differ by up to {gap:.3g}. "

@@ -28,7 +28,7 @@ from ..types import AdapterConfig, Batch, Collator, Model, Processor, Rows
 from .packed import PackedTrainer
 from .parts import assemble
 from .policy import PolicyArguments, prepare_policy
-from .rows import named, sample_for_trl
+from .rows import label_of, named, sample_for_trl
 
 
 class DPOTrainer(PackedTrainer, trl.DPOTrainer):
@@ -72,7 +72,7 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
         prepare_policy(self.model, args, given.use_cache, trains=train_dataset is not None)
         self._set_up(assemble(self, ref_model, peft_config, padding, self._overrides))
         if self._overrides("concatenated_forward"):
-            self._reference.forward = lambda model, pack: self._forward(model, pack.as_batch())
+            self._reference.forward = self._logps_of_pack
         note_idle_options(args, self._scorer.tree, padding)
         self.precompute_ref_logps, self.train_dataset = args.precompute_ref_log_probs, train_dataset
         self._map_datasets(self._prepared)
@@ -87,12 +87,19 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
 
         `batch` comes from one of the trainer's data loaders, or from TRL's collator.
         """
-        return self._scorer(model, pack_of(batch, reread=self._parts.rules.hooks_read_batches))
+        return self._scorer(model, pack_of(batch, reread=self._parts.rules.subclass_sees_batches))
 
     def dpo_loss(self, policy: PairLogps, reference: PairLogps) -> Tensor:
         """One loss for each pair. It must depend on that pair alone, since pairs are regrouped freely."""
-        settings = self.label_smoothing, self.f_divergence_type, self.f_alpha_divergence_coef, self.args.discopop_tau
-        comparison = losses.Comparison(policy, reference, self.beta, *settings)
+        comparison = losses.Comparison(
+            policy,
+            reference,
+            beta=self.beta,
+            label_smoothing=self.label_smoothing,
+            divergence=self.f_divergence_type,
+            alpha=self.f_alpha_divergence_coef,
+            tau=self.args.discopop_tau,
+        )
         # By default this is `losses.sigmoid(comparison)`, the DPO paper's equation 7.
         return losses.mixed_loss(comparison, self.loss_types, self.loss_weights, self.use_weighting)
 
@@ -104,12 +111,15 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
             return pair_losses + self.router_aux_loss_coef * losses.router_balance(policy)
         return pair_losses
 
-    def _forward(self, model: Module, batch: Batch) -> PairLogps:
+    def _policy_logps(self, model: Module, batch: Batch) -> PairLogps:
         with _explaining_cut_images(self.args.max_length):
             result = self.concatenated_forward(model, batch)
         if not (isinstance(result, PairLogps) and result.details):
             raise TypeError("`concatenated_forward` must return the result of `super()`, with the fields you changed.")
         return result
+
+    def _loss_couples_pairs(self) -> bool:
+        return self.aux_loss_enabled or losses.couples_pairs(self.loss_types, self.use_weighting)
 
     def _table_of(self, scored: Scored) -> Table:
         return scored.table(self.beta, self._scorer.precision.token_noise(self.model))
@@ -146,7 +156,7 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
         if self.args.precompute_ref_log_probs:
             self._map_datasets(self._precomputed)
         source = self._reference.source
-        if not (isinstance(source, SeparateModel) and source.can_park) or self._parts.rules.hooks_read_batches:
+        if not (isinstance(source, SeparateModel) and source.can_park) or self._parts.rules.subclass_sees_batches:
             return
         datasets = [] if self.train_dataset is None else [(self.train_dataset, "train")]
         if self.args.eval_strategy != "no" or not datasets:
@@ -170,7 +180,7 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
     def _map_datasets(self, function: Callable[[Rows, str], Rows]) -> None:
         if self.train_dataset is not None:
             self.train_dataset = function(self.train_dataset, "train")
-        mapped = {name: function(rows, f"eval {name}".removesuffix(" eval")) for name, rows in named(self.eval_dataset)}
+        mapped = {name: function(rows, label_of(name)) for name, rows in named(self.eval_dataset)}
         self.eval_dataset = mapped if isinstance(self.eval_dataset, dict) else mapped.get("eval")
 
     def _overrides(self, *names: str) -> bool:

@@ -18,9 +18,11 @@ class Monitor:
     tokens: int = 0  # Over the whole run.
     advisor: Advisor = field(default_factory=Advisor)
 
-    def add_step(self, records: Records, tokens: int) -> None:
+    def add_step(self, records: Records, tokens: int) -> int:
+        """Returns the tokens of the run so far."""
         self.records.parts += records.parts
         self.tokens += tokens
+        return self.tokens
 
     @contextmanager
     def apart(self) -> Iterator[Records]:

@@ -1,8 +1,9 @@
 """`PackedTrainer`: transformers' training loop, with the rows of each step regrouped into packs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +34,17 @@ from ..metrics.records import Records, Scored, Table
 from ..parallel.shards import gathered_state_dict
 from ..reference.scores import reference_logps
 from ..scoring import as_table, score_plans, score_table
-from ..types import Batch, Model, Pack, Rows
+from ..types import Batch, Model, Pack, Processor, Rows
 from . import evaluation, updates
 from .monitor import Monitor
 from .parts import Parts
 from .planner import explaining_lack_of_memory
-from .rows import with_lengths
+from .rows import numbered, with_lengths
 from .step import Step
 
 
 class PackedTrainer(OpenTrainer):
-    """Trains on pairs. A subclass says how a batch is scored and what a pair's loss is, and calls `_set_up`."""
+    """Trains on pairs. A subclass fills in how a batch is scored and what a pair's loss is, and calls `_set_up`."""
 
     args: trl.DPOConfig
     model: Model
@@ -62,10 +63,16 @@ class PackedTrainer(OpenTrainer):
         """Policy and reference are always scored alike."""
         return self._reference.scorer
 
-    def _forward(self, model: Module, batch: Batch) -> PairLogps:
+    def _policy_logps(self, model: Module, batch: Batch) -> PairLogps:
+        """In dpo.py, `concatenated_forward`."""
         raise NotImplementedError
 
     def _pair_losses(self, policy: PairLogps, reference: PairLogps) -> Tensor:
+        """In dpo.py, `dpo_loss`."""
+        raise NotImplementedError
+
+    def _loss_couples_pairs(self) -> bool:
+        """Whether a pair's loss depends on the others in its micro-batch."""
         raise NotImplementedError
 
     def _table_of(self, scored: Scored) -> Table:
@@ -77,22 +84,23 @@ class PackedTrainer(OpenTrainer):
         """Collects a step's micro-batches. At the last one, learns from them all and returns the step's loss."""
         if not self._step.collect(inputs, self.accelerator):
             return torch.zeros((), device=self.args.device)
-        plan = self._planner.plan(self._step.batches, self.accelerator.optimizer_step_was_skipped)
-        self._reference.fill(plan.packs, self.model)
-        loss = self._planner.within_memory(plan, self._step.batches, lambda plan: self._learn(model, plan))
-        self._monitor.add_step(self._step.records, plan.tokens)
-        return loss
+        return self._planner.within_memory(partial(self._one_step, model), self.accelerator.optimizer_step_was_skipped)
 
-    def _learn(self, model: Module, plan: Plan) -> Tensor:
+    def _one_step(self, model: Module) -> Tensor:
         self._step.start(self.state.global_step + 1)
+        keep_batches = self._parts.rules.keep_micro_batches or self._loss_couples_pairs()
+        plan = self._planner.plan(self._step.micro_batches, keep_batches)
+        self._reference.fill(plan.packs, self.model)
         total = torch.zeros((), device=self.args.device)
         with self._parts.passes.step(model, self.optimizer):
             for pack in plan.packs:
                 with self._training_pass(model, pack, last=pack is plan.packs[-1]):
+                    with self.compute_loss_context_manager():
+                        loss = self.compute_loss(model, batch_on_device(self, pack.as_batch()), num_items_in_batch=None)
                     share = pack.rows * self._ranks.size / plan.rows  # Ranks average their gradients.
-                    loss = share * self.compute_loss(model, batch_on_device(self, pack.as_batch()))
-                    self._backward(loss)
-                total += loss.detach()
+                    self._backward(share * loss)
+                total += share * loss.detach()
+        self._note_tokens(self._monitor.add_step(self._step.records, plan.tokens))
         return total
 
     def compute_loss(
@@ -100,34 +108,38 @@ class PackedTrainer(OpenTrainer):
     ) -> Any:
         """The mean loss over the rows of one pack; with `return_outputs`, also the model's logits."""
         pack = self._pack_with_reference(inputs)
-        policy = self._forward(model, {**inputs, "pack": pack})
+        policy = self._policy_logps(model, {**inputs, "pack": pack})
         reference = reference_logps(pack, policy)
-        pair_losses = self._pair_losses(policy, reference)
-        self._record(pack, policy, reference, pair_losses)
+        pair_losses = self._pair_losses(policy, reference)  # Equation 7: see `dpo_loss` in dpo.py.
+        if self._step.micro_batches and self.model.training:
+            self._step.add(pack, policy, reference, pair_losses)
+            self._check(pack, policy)
+        else:
+            self._monitor.records.add(pack, policy, reference)
         loss = mean_over_rows(pair_losses, policy)
         return (loss, evaluation.model_outputs(self, inputs)) if return_outputs else loss
 
     @contextmanager
     def _training_pass(self, model: Module, pack: Pack, last: bool) -> Iterator[None]:
         with self._parts.passes.pack(model, last), self._planner.recomputing(pack):  # noqa: SIM117
-            with self.maybe_activation_offload_context, self.compute_loss_context_manager():
+            with self.maybe_activation_offload_context:
                 yield
 
     def _pack_with_reference(self, inputs: Batch) -> Pack:
         """A subclass may have edited the batch, or made one of its own."""
-        edited = self._parts.rules.hooks_read_batches
-        pack = pack_of(inputs, reread=edited)
-        if edited or any(group.reference is None for group in pack.groups):
+        reread = self._parts.rules.subclass_sees_batches
+        pack = pack_of(inputs, reread)
+        if reread or any(group.reference is None for group in pack.groups):
             self._reference.fill([pack], self.model)
         return pack
 
-    def _record(self, pack: Pack, policy: PairLogps, reference: PairLogps, pair_losses: Tensor) -> None:
-        if not (self._step.batches and self.model.training):
-            self._monitor.records.add(pack, policy, reference)
-            return
-        self._reference.check_start(self.model, pack, policy, lambda: self._forward(self.model, pack.as_batch()))
-        self._step.add(pack, policy, reference, pair_losses)
-        if self.accelerator.sync_gradients:  # DeepSpeed updates inside the last backward pass.
+    def _logps_of_pack(self, model: Module, pack: Pack) -> PairLogps:
+        return self._policy_logps(model, pack.as_batch())
+
+    def _check(self, pack: Pack, policy: PairLogps) -> None:
+        """Before the backward pass, since DeepSpeed updates inside the last one."""
+        self._reference.check_start(self.model, pack, policy, self._logps_of_pack)
+        if self.accelerator.sync_gradients:
             self._step.require_finite_losses(self._ranks)
 
     def _before_update(self, gradient_norm: float) -> None:
@@ -185,20 +197,22 @@ class PackedTrainer(OpenTrainer):
     # Rows and loaders
 
     def _prepared(self, dataset: Rows, name: str) -> Rows:
-        return self._parts.rows.prepared(dataset, name, self._tokenize)
+        preparer = self._parts.preparer
+        dataset = preparer.with_meant_reference(dataset, name)
+        return numbered(dataset, name) if preparer.has_images else self._through_trls_preparation(dataset, name)
 
-    def _tokenized(self, dataset: Rows, name: str) -> Rows:
-        return self._parts.rows.tokenized(dataset, name, self.processing_class)
+    def _add_token_columns(self, dataset: Rows, name: str, processor: Processor, workers: int | None) -> Rows:
+        return self._parts.preparer.tokenized(dataset, name, processor, workers)
 
     def _own_columns(self) -> list[str]:
-        return self._parts.rows.own_columns
+        return self._parts.preparer.own_columns
 
     def _rows_for_sampler(self, dataset: Rows | None) -> Rows | None:
         return with_lengths(self.train_dataset, self.args) or dataset
 
-    def get_train_dataloader(self) -> DataLoader:
+    def _train_loader(self, build: Callable[[], DataLoader]) -> DataLoader:
         with attributes(self, data_collator=PackCollator(self.data_collator)):
-            loader = super().get_train_dataloader()
+            loader = build()
         mark_repeats(loader)
         return loader
 
@@ -240,10 +254,9 @@ class PackedTrainer(OpenTrainer):
         dataset = as_table(dataset)
         loader = self._row_loader(self._prepared(dataset, "score"))
         hidden = self.args.disable_tqdm or self._ranks.index > 0
-        bar = tqdm(total=len(loader.rows), desc="Scoring", unit="row", disable=hidden)
+        bar = tqdm(total=len(loader.own_rows), desc="Scoring", unit="row", disable=hidden)
         with self._ready_to_score():
-            forward = lambda model, pack: self._forward(model, pack.as_batch())  # noqa: E731
-            scored = score_plans(self._plans(loader), self.model, forward, self._reference, bar)
+            scored = score_plans(self._plans(loader), self.model, self._logps_of_pack, self._reference, bar)
             return score_table(self._table_of(scored), dataset)
 
     def evaluation_loop(
@@ -264,7 +277,7 @@ class PackedTrainer(OpenTrainer):
         with torch.no_grad():
             pair_losses = self._pair_losses(policy, reference)
         # A subclass may have added to the loss of each batch, which the records do not show.
-        loss = pack_loss if self._parts.rules.hooks_read_batches else mean_over_rows(pair_losses, policy).item()
+        loss = pack_loss if self._parts.rules.subclass_sees_batches else mean_over_rows(pair_losses, policy).item()
         table = self._table_of(scored)
         metrics = {"loss": loss, **self._monitor.metrics(scored, table, self.args, self.state)}
         logits = labels = None
@@ -291,6 +304,6 @@ class PackedTrainer(OpenTrainer):
         self._planner.look_again()  # The reference may be back in memory.
 
     def _in_fp32(self) -> AbstractContextManager[None]:
-        """For policy and reference alike."""
+        """For policy and reference alike, since `_scorer` is the reference's."""
         rounds = self._scorer.precision.rounds(self.model, self._reference.source.module)
         return attributes(self, _reference=self._reference.in_fp32(self.model) if rounds else self._reference)

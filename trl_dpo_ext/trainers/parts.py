@@ -14,7 +14,6 @@ from ..data.tokenize import tokenizer_of
 from ..engine.casts import RandomCasts
 from ..engine.choices import build_scorer, use_tree, why_shape_matters
 from ..engine.scorer import Scorer
-from ..losses import couples_pairs
 from ..models.adapters import starts_at_random
 from ..models.dropout import dropout_rates
 from ..models.limits import limits_of
@@ -38,9 +37,8 @@ from .updates import updates_in_backward
 class Rules:
     """How far a step may depart from TRL's micro-batches."""
 
-    hooks_read_batches: bool  # A subclass has a method that is written for them and their tensors.
-    keep_micro_batches: bool  # Each one is a pack.
-    loss_couples_pairs: bool  # Then that holds in training at least.
+    subclass_sees_batches: bool  # A subclass has a method that is written for them and their tensors.
+    keep_micro_batches: bool  # Each one is a pack, in training and in evaluation.
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Parts:
     accelerator: Accelerator
     ranks: Ranks
     rules: Rules
-    rows: Preparer
+    preparer: Preparer
     reference: Reference
     passes: Passes
     saving: Saving
@@ -61,11 +59,10 @@ class Parts:
         return Planner(
             self.model,
             # A subclass may call the model on TRL's padded tensors, which take more memory than the tree.
-            replace(scorer, tree=scorer.tree and not rules.hooks_read_batches),
+            replace(scorer, tree=scorer.tree and not rules.subclass_sees_batches),
             self.ranks,
             sharding_of(self.accelerator, self.model),
             self.passes.as_in_training,
-            keep_batches=rules.keep_micro_batches or rules.loss_couples_pairs,
             # Other ranks would wait for this one, and an update cannot be taken back.
             can_redo=self.ranks.size == 1 and not (scorer.sharded or updates_in_backward(self.args)),
             recompute_all=self.args.activation_checkpointing != AS_NEEDED,
@@ -93,7 +90,7 @@ def assemble(
 
     scorer = _scorer(trainer, models, padding)
     shape_matters = why_shape_matters(models, args.max_length) is not None
-    rules = _rules(trainer, overrides("concatenated_forward", "compute_loss", "prediction_step"), shape_matters)
+    rules = _rules(args, overrides("concatenated_forward", "compute_loss", "prediction_step"), shape_matters)
     passes = _passes(trainer, scorer, source, ranks, rules)
 
     reusable = not (args.sync_ref_model or shape_matters or overrides("concatenated_forward"))
@@ -108,9 +105,9 @@ def assemble(
             trainer.add_callback(SyncReference(source))
             reference.casts = passes.casts
 
-    rows = Preparer(args, limits, reference, has_images(trainer), has_ref_model=ref_model is not None)
+    preparer = Preparer(args, limits, reference, has_images(trainer), has_ref_model=ref_model is not None)
     saving = Saving(args, run, reference, accelerator.state.deepspeed_plugin)
-    return Parts(model, args, accelerator, ranks, rules, rows, reference, passes, saving)
+    return Parts(model, args, accelerator, ranks, rules, preparer, reference, passes, saving)
 
 
 def _scorer(trainer: trl.DPOTrainer, models: list[Module], padding: int | str | None) -> Scorer:
@@ -127,21 +124,19 @@ def _scorer(trainer: trl.DPOTrainer, models: list[Module], padding: int | str | 
     )
 
 
-def _rules(trainer: trl.DPOTrainer, hooks: bool, shape_matters: bool) -> Rules:
-    args = trainer.args
+def _rules(args: trl.DPOConfig, subclass_sees_batches: bool, shape_matters: bool) -> Rules:
     # A search for the batch size needs it to bound memory, and NEFTune scales its noise by the padded length.
     per_batch = args.auto_find_batch_size or updates_in_backward(args) or bool(args.neftune_noise_alpha)
-    coupled = trainer.aux_loss_enabled or couples_pairs(trainer.loss_types, trainer.use_weighting)
-    return Rules(hooks, hooks or shape_matters or per_batch, coupled)
+    return Rules(subclass_sees_batches, subclass_sees_batches or shape_matters or per_batch)
 
 
 def _passes(trainer: trl.DPOTrainer, scorer: Scorer, source: Source, ranks: Ranks, rules: Rules) -> Passes:
     model, args, dtype = trainer.model, trainer.args, scorer.precision.autocast
     if trainer.is_fsdp_enabled:
         casts = RandomCasts.of_shards(model, dtype, args.seed, ranks)
-    elif scorer.sharded or (rules.hooks_read_batches and source.module is model):
+    elif scorer.sharded or (rules.subclass_sees_batches and source.module is model):
         casts = RandomCasts()  # A subclass may run an adapter's reference in the middle of a pass, on the same layers.
     else:
         casts = RandomCasts.of_layers(model, dtype, args.seed)
     dropout = dropout_rates(model) if args.disable_dropout else []
-    return Passes(model, trainer.accelerator, scorer.precision, dropout, casts, rules.hooks_read_batches)
+    return Passes(model, trainer.accelerator, scorer.precision, dropout, casts, rules.subclass_sees_batches)

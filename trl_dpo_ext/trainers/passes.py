@@ -25,7 +25,7 @@ class Passes:
     precision: Precision
     dropout: list[Rate]  # The rates to turn off.
     casts: RandomCasts
-    hooks_call_model: bool  # A subclass may call parts of it outside autocast.
+    subclass_sees_batches: bool  # A subclass may call parts of it outside autocast.
     _copies: dict[Module, Tensor] = field(default_factory=dict)
 
     @contextmanager
@@ -49,7 +49,8 @@ class Passes:
     def as_in_training(self) -> Iterator[None]:
         with (
             zeroed(self.dropout),
-            nullcontext() if self.hooks_call_model else self.precision.without_adapter_casts(self.policy),
+            nullcontext() if self.subclass_sees_batches else self.precision.without_adapter_casts(self.policy),
+            # A backward pass that fails would leave the tree's attention on for as long as its error is held.
             attending_with(None, text_configs(language_model(self.policy))),
         ):
             yield

@@ -60,7 +60,6 @@ class Planner:
     Attributes:
         model: The policy, with activation checkpointing set up as it is in training.
         as_in_training: The context in which training runs the model.
-        keep_batches: Each micro-batch is a pack.
         can_redo: A step that runs out of memory can start again.
         recompute_all: The user asked for activation checkpointing, so it is not left to the memory.
         max_tokens: The user's cap on a pack.
@@ -72,7 +71,6 @@ class Planner:
     ranks: Ranks
     sharding: Sharding
     as_in_training: Callable[[], AbstractContextManager[None]]
-    keep_batches: bool = False
     can_redo: bool = False
     recompute_all: bool = False
     max_tokens: int | None = None
@@ -85,17 +83,15 @@ class Planner:
         self._measured: dict[bool, Activations] = {}  # For the tree, and for the padded layout.
         self._budgets: dict[bool, Budget] = {}
         self._announced = ""
+        self._latest: tuple[Sequence[Pack], bool, Plan] | None = None
 
-    def plan(self, batches: Sequence[Pack], last_update_skipped: bool = False) -> Plan:
-        if not self._has_optimizer_state:  # The first update allocates it.
-            self.look_again()
-            self._has_optimizer_state = self._steps > 0 and not last_update_skipped
-        self._steps += 1
+    def plan(self, batches: Sequence[Pack], keep_batches: bool) -> Plan:
         tree = self._runs_as_tree(batches)
         if tree not in self._budgets:
             self._budgets[tree] = self.budget(tree)
             self._announce(self._budgets[tree])
-        return plan(batches, self.ranks, self._budgets[tree], self.keep_batches)
+        self._latest = batches, keep_batches, plan(batches, self.ranks, self._budgets[tree], keep_batches)
+        return self._latest[-1]
 
     def _runs_as_tree(self, batches: Sequence[Pack]) -> bool:
         if not self.scorer.tree:
@@ -116,31 +112,35 @@ class Planner:
         with keeping(self._layers[pack.recomputed :]):
             yield
 
-    def within_memory(self, step: Plan, batches: Sequence[Pack], learn: Callable[[Plan], Tensor]) -> Tensor:
-        """The result of `learn(step)`, or of a leaner plan for the same batches if memory runs out."""
+    def within_memory(self, one_step: Callable[[], Tensor], last_update_skipped: bool) -> Tensor:
+        """Runs a step, which asks for its `plan`. If memory runs out, it runs again and gets a leaner one."""
+        if not self._has_optimizer_state:  # The first update allocates it.
+            self.look_again()
+            self._has_optimizer_state = self._steps > 0 and not last_update_skipped
+        self._steps += 1
         while True:
+            self._latest = None
             try:
-                return learn(step)
+                return one_step()
             except RuntimeError as error:
                 if not (memory.is_out_of_memory(error) and self.can_redo):
                     raise
                 cause = str(error)  # The error itself would keep the activations alive.
             self.model.zero_grad()
             clear_device_cache(garbage_collection=True)
-            if (smaller := self._smaller(step, batches)) is None:
+            if self._latest is None or not self._shrink(*self._latest):
                 raise torch.OutOfMemoryError(cause)
-            step = smaller
 
-    def _smaller(self, failed: Plan, batches: Sequence[Pack]) -> Plan | None:
-        """A plan for the same batches that takes less memory, if there is one. Later steps stay as careful."""
+    def _shrink(self, batches: Sequence[Pack], keep_batches: bool, failed: Plan) -> bool:
+        """Lowers the budget until these batches get another plan, if they can. Later steps stay as careful."""
+        tree = self._runs_as_tree(batches)
         while self._share > 1e-6:
             self._share *= SHRINK
-            self.look_again()
-            step = plan(batches, self.ranks, self.budget(self._runs_as_tree(batches)), self.keep_batches)
-            if _outline(step) != _outline(failed):
+            self._budgets = {tree: self.budget(tree)}
+            if _outline(plan(batches, self.ranks, self._budgets[tree], keep_batches)) != _outline(failed):
                 notify("memory ran out, so the step starts again in smaller packs, or with more layers recomputed.")
-                return step
-        return None
+                return True
+        return False
 
     def budget(self, tree: bool) -> Budget:
         """From the memory that is free now."""
@@ -186,8 +186,8 @@ class Planner:
         self._announced = line
 
 
-def _outline(step: Plan) -> list[tuple[int, int]]:
-    return [(len(pack.groups), pack.recomputed) for pack in step.packs]
+def _outline(planned: Plan) -> list[tuple[int, int]]:
+    return [(len(pack.groups), pack.recomputed) for pack in planned.packs]
 
 
 @contextmanager

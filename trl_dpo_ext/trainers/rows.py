@@ -1,6 +1,5 @@
 """Prepares a trainer's datasets."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,17 +31,11 @@ class Preparer:
     def own_columns(self) -> list[str]:
         return [*OWN_COLUMNS, *([] if self.has_images else ["completions_ids", "scores"])]
 
-    def prepared(self, dataset: Rows, name: str, tokenize: Callable[[Rows, str], Rows]) -> Rows:
+    def with_meant_reference(self, dataset: Rows, name: str) -> Rows:
+        """The dataset, without any `ref_*_logps` columns that are not meant as this run's reference."""
         columns = list(first_row(dataset, name))
-        if set(REFERENCE_KEYS) <= set(columns):
-            dataset = self._with_meant_reference(dataset, name, columns)
-        if not self.has_images:
-            return tokenize(dataset, name)
-        # TRL's collator tokenizes these. Row numbers from an earlier preparation are wrong once rows were filtered.
-        dataset = dataset.remove_columns(ROW) if ROW in columns else dataset
-        return dataset.add_column(ROW, np.arange(len(dataset))) if isinstance(dataset, Dataset) else dataset
-
-    def _with_meant_reference(self, dataset: Rows, name: str, columns: list[str]) -> Rows:
+        if not set(REFERENCE_KEYS) <= set(columns):
+            return dataset
         if reason := why_not_the_reference(columns, self.has_ref_model):
             if name == "train":
                 notify(f"the train dataset's `ref_*_logps` columns are not its reference scores, since {reason}.")
@@ -54,9 +47,9 @@ class Preparer:
         notify(f"the {name} dataset's own `ref_*_logps` columns are used as its reference scores.")
         return dataset
 
-    def tokenized(self, dataset: Rows, name: str, processor: Processor) -> Rows:
+    def tokenized(self, dataset: Rows, name: str, processor: Processor, workers: int | None) -> Rows:
         with global_then_local_main_first():
-            dataset, check = prepare(dataset, processor, self.limits, name, self.args.dataset_num_proc)
+            dataset, check = prepare(dataset, processor, self.limits, name, workers)
         if name == "score":
             note_unscored(check)
         elif self.args.local_process_index == 0:
@@ -64,6 +57,16 @@ class Preparer:
         if name == "train":
             self._train_check = check
         return dataset
+
+
+def numbered(dataset: Rows, name: str) -> Rows:
+    """For rows with images, which TRL's collator tokenizes. Earlier numbers are wrong once rows were filtered."""
+    dataset = dataset.remove_columns(ROW) if ROW in first_row(dataset, name) else dataset
+    return dataset.add_column(ROW, np.arange(len(dataset))) if isinstance(dataset, Dataset) else dataset
+
+
+def label_of(evaluation_set: str) -> str:
+    return "eval" if evaluation_set == "eval" else f"eval {evaluation_set}"
 
 
 def named(datasets: Rows | dict[str, Rows] | None) -> list[tuple[str, Rows]]:

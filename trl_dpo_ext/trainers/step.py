@@ -18,7 +18,7 @@ from ..types import Batch, Pack
 class Step:
     """The micro-batches, records and losses of the step in progress."""
 
-    batches: list[Pack] = field(default_factory=list)
+    micro_batches: list[Pack] = field(default_factory=list)
     complete: bool = False  # All micro-batches are in, so the next one opens a new step.
     number: int = 0
     records: Records = field(default_factory=Records)
@@ -26,10 +26,10 @@ class Step:
 
     def collect(self, batch: Batch, accelerator: Accelerator) -> bool:
         """Adds a micro-batch, and tells whether it was the step's last."""
-        self.batches = [*([] if self.complete else self.batches), as_micro_batch(batch)]
+        self.micro_batches = [*([] if self.complete else self.micro_batches), as_micro_batch(batch)]
         self.complete = accelerator.sync_gradients
         if self.complete:
-            _mark_padding_rows(self.batches[-1], accelerator)
+            _mark_padding_rows(self.micro_batches[-1], accelerator)
         return self.complete
 
     def start(self, number: int) -> None:

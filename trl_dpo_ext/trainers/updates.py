@@ -14,6 +14,7 @@ from transformers import Trainer, TrainingArguments
 from ..compat.optimizers import adopt_half_weights
 from ..engine.memory import free_bytes
 from ..engine.rounding import GAP, Dice, dither, round_into
+from ..notices import notify
 from ..parallel.ranks import Ranks
 from ..parallel.shards import local_part
 from ..types import Options
@@ -23,7 +24,7 @@ MASTER_BYTES = 18
 REMAINDERS = "half_precision_remainders"  # Their key in the optimizer's saved state.
 # Their optimizers keep a step count for each weight, so they can take one weight at a time.
 WEIGHT_BY_WEIGHT = ("torch.optim.", "bitsandbytes.", "transformers.optimization")
-LOSES_UPDATES = " This optimizer reaches its weights by itself, so small updates round away. Load the model in fp32."
+LOSES_UPDATES = "this optimizer reaches its weights by itself, so small updates round away. Load the model in fp32."
 
 
 def _weights(optimizer: Optimizer) -> list[Tensor]:
@@ -201,7 +202,9 @@ def prepare(trainer: Trainer, ranks: Ranks, resuming: bool) -> str:
             dither_zero_masters(model, seed)
         return ""
     if updates_in_backward(trainer.args):
-        return LOSES_UPDATES * any(weight.requires_grad and weight.dtype in GAP for weight in model.parameters())
+        if any(weight.requires_grad and weight.dtype in GAP for weight in model.parameters()):
+            notify(LOSES_UPDATES)
+        return ""
     return keep_small_updates(trainer.optimizer, ranks, seed, lambda: trainer.state.global_step)
 
 
@@ -212,7 +215,8 @@ def keep_small_updates(
     weights = half_weights(optimizer)
     if weights and "keeps_small_updates" not in vars(optimizer):
         if not takes_stand_ins(optimizer):
-            return LOSES_UPDATES
+            notify(LOSES_UPDATES)
+            return ""
         if hasattr(optimizer, "check_overrides"):  # bitsandbytes finds the embeddings by their identity, once.
             optimizer.check_overrides()
         # FSDP saves an optimizer's state weight by weight, and would leave the remainders out.
