@@ -15,10 +15,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined, so before TRL is imported.
 
 from trl_dpo_ext.engine import kernels
-from trl_dpo_ext.tree.index import AttentionKernels
+from trl_dpo_ext.tree.index import TreeKernels
 
-AMPERE = kernels.Kernels(AttentionKernels(flash=True, efficient=True), triton_head=True, split_products=True)
-TURING = kernels.Kernels(AttentionKernels(efficient=True), triton_head=True, bf16=False)
+AMPERE = kernels.Kernels(
+    TreeKernels(flash=True, efficient=True, fast_mixers=True), triton_head=True, split_products=True
+)
+TURING = kernels.Kernels(TreeKernels(efficient=True, fast_mixers=True), triton_head=True, bf16=False)
 calls = Counter()
 
 

@@ -27,7 +27,7 @@ TEMPLATE = (
 WINDOW = {"sliding_window": 7}
 MIXED = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
-TREE_FAMILIES = {
+PLAIN = {
     "llama": {},
     "qwen2": {"use_sliding_window": True, **MIXED},
     "qwen3": {"use_sliding_window": True, **MIXED},
@@ -48,6 +48,7 @@ TREE_FAMILIES = {
     "smollm3": {"use_sliding_window": True, "no_rope_layers": [1, 0], **MIXED},
     "mistral": WINDOW,
     "gemma": {},
+    "phi": {},
     "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4, **MIXED},
     "gemma3_text": {"query_pre_attn_scalar": 4, **MIXED},
     "gpt_oss": {"num_local_experts": 4, **EXPERTS, **MIXED},
@@ -56,7 +57,7 @@ LINEAR = {
     "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8,
     "linear_num_key_heads": 2, "linear_num_value_heads": 2,
 }  # fmt: skip
-PADDED_FAMILIES = {
+HYBRIDS = {
     "qwen3_next": {
         "num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16, **EXPERTS, **LINEAR,
     },
@@ -67,13 +68,15 @@ PADDED_FAMILIES = {
         "layers_block_type": ["mamba", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 1,
         "ssm_state_size": 4, "chunk_size": 8, "num_hidden_layers": None,
     },
+}  # fmt: skip
+PADDED = {
     "falcon": {"alibi": True, "head_dim": None},
     "bloom": {},
     "llama4_text": {
         "attention_chunk_size": 7, "intermediate_size_mlp": 48, "num_local_experts": 2, "router_aux_loss_coef": 0.0,
     },
-    "phi": {},
 }  # fmt: skip
+FAMILIES = PLAIN | HYBRIDS | PADDED
 
 
 @functools.cache
@@ -97,7 +100,7 @@ def config(family="llama", **changes):
         "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
         "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 256,
         "initializer_range": 0.1, "tie_word_embeddings": False, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
-        **(TREE_FAMILIES | PADDED_FAMILIES)[family], **changes,
+        **FAMILIES[family], **changes,
     }  # fmt: skip
     return AutoConfig.for_model(family, **{name: value for name, value in settings.items() if value is not None})
 

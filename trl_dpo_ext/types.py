@@ -1,5 +1,6 @@
 """The types that all layers share. Groups and packs are what everything after tokenization works on."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,6 +41,15 @@ def distinct_tokens(sequences: Sequence[np.ndarray]) -> int:
 
 
 @dataclass(eq=False)
+class Picture:
+    """One image of a prompt."""
+
+    digest: bytes  # Of `tensors`.
+    at: np.ndarray  # The positions of its tokens.
+    tensors: Batch  # What the processor made of it, on the host.
+
+
+@dataclass(eq=False)
 class Group:
     """One prompt, its answers and the pairs among them."""
 
@@ -51,12 +61,27 @@ class Group:
     reference: np.ndarray | None = None  # The reference's log-probabilities, shape (pairs, 2).
     storable: bool = True  # False if anything but these tokens affects the scores.
     filler: bool = False  # Runs only so that ranks make the same calls, and counts for nothing.
+    pictures: list[Picture] = field(default_factory=list)
+
+    def keyed(self, key: Callable[[bytes], int]) -> list[np.ndarray]:
+        """The sequences, with `key` of each image's digest in place of its tokens."""
+        sequences = [tokens.copy() if self.pictures else tokens for tokens in self.sequences]
+        for tokens, picture in itertools.product(sequences, self.pictures):
+            tokens[picture.at] = key(picture.digest)
+        return sequences
+
+    @cached_property
+    def contents(self) -> list[np.ndarray]:
+        """For planning: sequences that open alike here all but surely share that opening."""
+        return self.keyed(lambda digest: -1 - int.from_bytes(digest[:3]))
 
     @cached_property
     def digest(self) -> bytes:
         sizes = np.array([len(self.sequences), *map(len, self.sequences), *map(len, self.scored)], np.int64)
         parts = sizes, *self.sequences, *self.scored, np.array(self.pairs, np.int64)
-        return xxhash.xxh3_128_digest(b"".join(part.tobytes() for part in parts))
+        return xxhash.xxh3_128_digest(
+            b"".join([*(part.tobytes() for part in parts), *(p.digest for p in self.pictures)])
+        )
 
     @cached_property
     def distinct(self) -> int:

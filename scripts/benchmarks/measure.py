@@ -27,7 +27,7 @@ from trl_dpo_ext import DPOConfig, DPOTrainer, bradley_terry_metrics, load_prefe
 from trl_dpo_ext.data.groups import group_from_row, ranked_pairs
 from trl_dpo_ext.data.prepare import Limits, prepare
 from trl_dpo_ext.engine.memory import CPU_TARGET
-from trl_dpo_ext.engine.packing import Budget, regroup, size
+from trl_dpo_ext.engine.packing import Budget, rectangle, regroup, spread
 from trl_dpo_ext.engine.precision import Precision
 from trl_dpo_ext.engine.scorer import Scorer
 from trl_dpo_ext.metrics.records import Records
@@ -57,8 +57,8 @@ def planner(data: str) -> None:
         ours, theirs = [], []
         for seed in range(50 if ranks < 64 else 10):
             step = random.Random(seed).sample(groups, 8 * ranks)
-            work = [sum(map(tokens_of, packs)) for packs in regroup(step, ranks, budget)]
-            padded = [size(step[8 * rank : 8 * rank + 8], tree=False) for rank in range(ranks)]
+            work = [sum(map(tokens_of, packs)) for packs in regroup(spread(step, ranks), budget)]
+            padded = [rectangle(step[8 * rank : 8 * rank + 8]) for rank in range(ranks)]
             for found, loads in ((ours, work), (theirs, padded)):
                 found.append(max(loads) / (np.mean(loads) if ranks > 1 else tokens_of(step)))
         print(f"{ranks} ranks: mean {np.mean(ours):.3f}, worst {max(ours):.3f}; TRL mean {np.mean(theirs):.3f}")

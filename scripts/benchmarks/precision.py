@@ -43,7 +43,7 @@ def train(name: str, options: argparse.Namespace) -> tuple[np.ndarray, dict[str,
         trainer.train()
         metrics = trainer.evaluate(load_preferences(options.held_out))
     losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
-    return np.array(losses), metrics, trainer._scorer.attention.flash
+    return np.array(losses), metrics, trainer._scorer.kernels.flash
 
 
 def main() -> None:

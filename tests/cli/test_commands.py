@@ -68,6 +68,16 @@ def test_check_needs_only_a_tokenizer(capsys):
     output, row = capsys.readouterr().out, tiny.rows()[0]
     assert "8 with a prompt that is also in the training data: rows 0, 1, 2" in output
     assert f"{row['prompt']}[[{row['chosen']}</s>]]" in output
+    assert "Layout: the prefix tree" in output and "Sharing prefixes saves" in output
+
+
+def test_a_padded_model_is_told_why_and_promised_no_saving(capsys):
+    tiny.config("bloom").save_pretrained("model")
+    main(["check", *COMMON])
+    tiny.build(tiny.model("bloom"))
+    output = capsys.readouterr().out
+    assert "Layout: padded, because the model is of the type bloom" in output
+    assert output.count("8 of 8 rows kept") == 2 and "Sharing" not in output
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,14 @@ import torch
 
 from trl_dpo_ext.data.collate import pack_from_tensors
 from trl_dpo_ext.data.images import has_one_image_a_line, part_of
+from trl_dpo_ext.models.table import FAMILIES, Family
 
 
 @pytest.mark.parametrize(("image_counts", "sorted_by_length"), [((1,) * 8, True), ((2, 0) + (1,) * 6, False)])
-def test_vision_data_matches_trl(image_counts, sorted_by_length, caplog):
+def test_padded_images_match_trl(monkeypatch, image_counts, sorted_by_length, caplog):
     (policy, processor), data = tiny.vision_model(), tiny.vision_pairs(image_counts)
     options = {"trainer": {"processing_class": processor}, "max_steps": 2, "learning_rate": 0.1}
+    monkeypatch.setitem(FAMILIES, "llava", Family())  # As any model whose images are not on the tree.
     tiny.assert_matches_trl(policy, tiny.nudged(policy), data, **options)
     assert "the data has images" in caplog.text
 

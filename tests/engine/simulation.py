@@ -77,7 +77,7 @@ def simulate(patch, shape, dtype, adapter, copies, batch, sharding=memory.Shardi
     for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):
         patch.setattr(f"trl.kernels.chunked_logprob.{name}", lambda *_, **__: None)
     precision = Precision(torch.device("cpu"), None if sharding.stage else torch.bfloat16)
-    scorer = Scorer(precision, tree=True, head=LanguageHead(triton_on="cpu"), attention=emulation.AMPERE.attention)
+    scorer = Scorer(precision, tree=True, head=LanguageHead(triton_on="cpu"), kernels=emulation.AMPERE.tree)
     with FakeTensorMode(allow_non_fake_inputs=True):
         twins = {}
         for module in model.modules():

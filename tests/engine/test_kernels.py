@@ -39,13 +39,11 @@ def test_every_kernel_on_offer_passes_its_check(monkeypatch, caplog, dtype, widt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", tiny.TREE_FAMILIES)
+@pytest.mark.parametrize("family", tiny.PLAIN)
 def test_a_step_in_bf16_is_as_close_to_fp32_as_trls(monkeypatch, flash_calls, family):
     emulation.emulate(monkeypatch, interpret=True)
     # With every expert on, rounding cannot send a token elsewhere.
-    policy = tiny.model(
-        family, **{"num_experts_per_tok": 4} if "num_experts_per_tok" in tiny.TREE_FAMILIES[family] else {}
-    )
+    policy = tiny.model(family, **{"num_experts_per_tok": 4} if "num_experts_per_tok" in tiny.PLAIN[family] else {})
     common = policy, tiny.nudged(policy), tiny.pairs(4)
     ours, logs = tiny.run(*common, bf16=True)
     assert set(flash_calls) == (set() if family in WRITTEN_OUT else {torch.bfloat16})
@@ -56,7 +54,7 @@ def test_a_step_in_bf16_is_as_close_to_fp32_as_trls(monkeypatch, flash_calls, fa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*tiny.TREE_FAMILIES, *tiny.PADDED_FAMILIES])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_bf16_model_is_scored_as_in_fp32(gpu, family):
     models = [each.bfloat16() for each in (tiny.model(family), tiny.nudged(tiny.model(family)))]
     widened = [copy.deepcopy(each).float().eval() for each in models]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from trl_dpo_ext.data.groups import group_from_row
-from trl_dpo_ext.engine.packing import Budget, cost, cut_rectangles, regroup, size
+from trl_dpo_ext.engine.packing import Budget, cost, cut_rectangles, regroup, size, spread
 from trl_dpo_ext.types import distinct_tokens
 
 
@@ -28,7 +28,7 @@ def tokens_of(groups):
 @pytest.mark.parametrize("seed", range(10))
 def test_packs_repeat_few_tokens(seed):
     groups = random_groups(16, seed)
-    (packs,) = regroup(groups, 1, Budget(1024, 4096))
+    (packs,) = regroup(spread(groups, 1), Budget(1024, 4096))
     assert len(packs) > 1
     assert sum(map(tokens_of, packs)) <= 1.05 * tokens_of(groups)
 
@@ -37,10 +37,10 @@ def test_packs_repeat_few_tokens(seed):
 @pytest.mark.parametrize("ranks", [1, 3, 8, 64])
 def test_every_group_runs_once_within_the_limit_and_ranks_are_even(ranks, tree):
     groups = random_groups(8 * ranks, ranks)
-    plans = regroup(groups, ranks, Budget(1024, 1500, tree=tree))
+    plans = regroup(spread(groups, ranks), Budget(1024, 1500, tree=tree))
     packs = [pack for plan in plans for pack in plan]
     assert sorted(id(group) for pack in packs for group in pack) == sorted(map(id, groups))
-    assert all(len(pack) == 1 or size(pack, tree) <= 1500 for pack in packs)
+    assert all(len(pack) == 1 or size(pack, Budget(0, 0, tree=tree)) <= 1500 for pack in packs)
     work = [sum(cost(group) for pack in plan for group in pack) for plan in plans]
     assert max(work) <= 1.05 * np.mean(work)
 

@@ -4,15 +4,9 @@ import pytest
 import tiny
 import torch
 
-from trl_dpo_ext.models import families
-
-
-def test_every_listed_family_is_tested():
-    assert set(tiny.TREE_FAMILIES) == set(families.ON_THE_TREE.split())
-
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [*tiny.TREE_FAMILIES, *tiny.PADDED_FAMILIES])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_family_matches_trl_and_its_own_forward(family, caplog):
     policy = tiny.model(family)
     reference = tiny.nudged(policy)
@@ -20,7 +14,7 @@ def test_family_matches_trl_and_its_own_forward(family, caplog):
         policy.base_model_prefix = reference.base_model_prefix = "model"
     checkpointing = policy.supports_gradient_checkpointing
     ours, theirs = tiny.assert_matches_trl(policy, reference, activation_checkpointing=checkpointing)
-    assert caplog.text.count("padded layout") == (family in tiny.PADDED_FAMILIES)
+    assert caplog.text.count("padded layout") == (family in tiny.PADDED)
     for key, value in theirs[0].items():
         assert ours[0][key] == pytest.approx(value, rel=1e-4, abs=1e-5), key
     table = tiny.build(tiny.model(family), pad_to_multiple_of=16).score(tiny.pairs(3))
@@ -62,7 +56,7 @@ def test_a_layer_that_bypasses_the_tree_is_caught():
 
 
 def test_a_head_with_an_unknown_transform_is_refused():
-    class Doubled(type(tiny.model("phi"))):
+    class Doubled(type(tiny.model("bloom"))):
         def forward(self, **kwargs):
             output = super().forward(**kwargs)
             output.logits = output.logits * 3
@@ -70,4 +64,4 @@ def test_a_head_with_an_unknown_transform_is_refused():
 
     torch.manual_seed(0)
     with pytest.raises(ValueError, match="computes its logits"):
-        tiny.build(Doubled(tiny.config("phi"))).train()
+        tiny.build(Doubled(tiny.config("bloom"))).train()

@@ -9,6 +9,8 @@ from dataclasses import replace
 import tiny
 import torch
 import transformers
+import twins
+import vision
 from ranks import zero
 
 from trl_dpo_ext import DPOConfig, DPOTrainer, SampleAnswersCallback
@@ -99,6 +101,25 @@ def with_images(options, files):
     trainer = DPOTrainer(policy, args=args, train_dataset=data.to_iterable_dataset(files) if files else data)
     trainer.train()
     return outcome(trainer)
+
+
+def of_a_kind(name, options):
+    """Packs so small that ranks differ in their number, and some have no image."""
+    args = DPOConfig(
+        **tiny.settings(**STEPS | {"max_steps": 1, "learning_rate": 1.0, "max_pack_tokens": 250} | options)
+    )
+    auto = transformers.AutoModelForImageTextToText if name in twins.MULTIMODAL else transformers.AutoModelForCausalLM
+    with_images = name in vision.TYPES
+    processor, data = (
+        (torch.load("processor", weights_only=False), vision.pairs(name))
+        if with_images
+        else (tiny.tokenizer(), twins.long_pairs())
+    )
+    trainer = DPOTrainer(auto.from_pretrained(name), args=args, train_dataset=data, processing_class=processor)
+    before = trained_weights(trainer)
+    trainer.train()
+    assert trainer._scorer.tree
+    return trained_weights(trainer) - before
 
 
 class Dies(transformers.TrainerCallback):

@@ -11,6 +11,8 @@ import peft
 import pytest
 import tiny
 import torch
+import twins
+import vision
 from ranks import ON_THE_CPU, free_port, launch, zero
 from transformers import AutoModelForCausalLM
 
@@ -149,6 +151,15 @@ def test_images(stage, files):
     expected = jobs.with_images(steps | {"per_device_train_batch_size": 4}, files)
     options = zero(stage) | steps | {"per_device_train_batch_size": 2, "max_pack_tokens": 500}
     assert_same(launch(jobs.with_images, options, files)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5_text", "lfm2", "nemotron_h", "qwen3_vl", "gemma3"])
+def test_each_kind_of_family_under_zero3(name):
+    model, processor = vision.model_and_processor(name) if name in vision.TYPES else (twins.twin(name), None)
+    model.save_pretrained(name)
+    torch.save(processor, "processor")
+    expected = jobs.of_a_kind(name, {"per_device_train_batch_size": 6})
+    assert tiny.error(launch(jobs.of_a_kind, name, zero(3) | {"per_device_train_batch_size": 3})[0], expected) < 1e-4
 
 
 def test_precompute_under_zero3_tells_two_models_apart():

@@ -171,7 +171,19 @@ def test_disable_dropout_covers_every_form(family, rates):
 def test_noise_that_was_asked_for_is_applied(options, caplog):
     _, logs = tiny.run(tiny.model(attention_dropout=0.5), **options)
     assert abs(logs[0]["rewards/chosen"]) > 1e-3
-    assert "padded layout" in caplog.text
+    assert ("padded layout" in caplog.text) == ("neftune_noise_alpha" in options)
+
+
+def test_under_dropout_each_sequence_draws_its_own_and_none_is_padded():
+    """Two equal answers have a margin of zero unless they, and their prompts, draw apart."""
+    rows = [{"prompt_ids": list(range(4, 24 + i)), "chosen_ids": [30], "rejected_ids": [30]} for i in range(4)]
+    policy = tiny.nudged(peft.get_peft_model(tiny.model(), tiny.lora(lora_dropout=0.5)), 0.1)
+    trainer = tiny.build(policy, data=Dataset.from_list(rows), disable_dropout=False)
+    seen = tiny.count_tokens(policy)
+    trainer.train()
+    assert seen[1:3] == [23, 2 * (20 + 21 + 22 + 23)]  # The reference shares, and the policy does not.
+    assert abs(trainer.state.log_history[0]["rewards/margins"]) > 1e-4
+    assert trainer.score(Dataset.from_list(rows))["margin"][:] == [0] * 4
 
 
 @pytest.mark.parametrize("where", ["loss", "gradient"])

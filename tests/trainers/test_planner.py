@@ -8,7 +8,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from trl_dpo_ext import DPOConfig
 from trl_dpo_ext.engine import memory
-from trl_dpo_ext.engine.packing import size
+from trl_dpo_ext.engine.packing import Budget, rectangle, size
 from trl_dpo_ext.engine.scorer import Scorer
 
 
@@ -76,7 +76,7 @@ def test_a_collator_that_adds_a_key_gets_the_budget_of_the_padded_layout(monkeyp
     (padded,) = packs
     tiny.assert_same_run(ours, tiny.run())
     assert [pack.recomputed for pack in packs] == [2, 0]
-    assert size(padded.groups, tree=False) > 2 * size(padded.groups, tree=True)
+    assert rectangle(padded.groups) > 2 * size(padded.groups, Budget(0, 0))
 
 
 def test_a_copy_of_the_config_leaves_checkpointing_to_the_memory(packs):

@@ -5,7 +5,7 @@ import torch
 
 from trl_dpo_ext.tree.attention import attend_at_once, attend_by_run
 from trl_dpo_ext.tree.build import build_tree
-from trl_dpo_ext.tree.index import AttentionKernels, TreeIndex
+from trl_dpo_ext.tree.index import TreeIndex, TreeKernels
 from trl_dpo_ext.tree.tensors import gather, on_device
 
 
@@ -22,7 +22,7 @@ def test_the_keys_of_a_prompt_with_128_answers_get_fp32s_gradient():
     gradients = []
     for attend, dtype in ((attend_at_once, torch.bfloat16), (attend_by_run, torch.float32)):
         q, k, v = (x.to(dtype).requires_grad_() for x in map(torch.clone, inputs))
-        attend(q, k, v, TreeIndex(tree, AttentionKernels()), 0.25, None).sum().backward()
+        attend(q, k, v, TreeIndex(tree, TreeKernels()), 0.25, None).sum().backward()
         gradients.append(torch.cat([k.grad[:20], v.grad[:20]]).float())
     assert tiny.error(*gradients) < 2**-8
 

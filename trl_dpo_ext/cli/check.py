@@ -1,8 +1,27 @@
 """`trl-dpo-ext check`. It needs a tokenizer and no model."""
 
 import argparse
+import json
 
 from .inputs import importing, load_rows, split_off
+
+
+def _layout(model: str, max_length: int) -> tuple[bool, str]:
+    """Whether a model will share prefixes, as far as its config tells, and a line that says why."""
+    from transformers import AutoConfig
+
+    from ..compat.hub import optional_file
+    from ..models.families import why_batch_matters, why_config_is_padded
+
+    adapter = optional_file(model, "adapter_config.json")
+    base = json.loads(adapter.read_text(encoding="utf-8"))["base_model_name_or_path"] if adapter else model
+    try:
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+    except (OSError, ValueError):
+        return False, f"Layout: unknown, since {base} has no config that transformers knows. Such a model is padded."
+    if reason := why_config_is_padded(config) or why_batch_matters(config.get_text_config(), max_length):
+        return False, f"Layout: padded, because {reason}."
+    return True, f"Layout: the prefix tree, which is proven for this config of the type {config.model_type}."
 
 
 def run(options: argparse.Namespace) -> None:
@@ -20,9 +39,10 @@ def run(options: argparse.Namespace) -> None:
         held_out = load_rows(options.eval_dataset_name, options.eval_split, options.dataset_config, options)
     tokenizer, limits = AutoTokenizer.from_pretrained(options.model_name_or_path), Limits(options.max_length)
     dataset, found = prepare(rows, tokenizer, limits, "train")
-    print(found.text(row_numbers=50))
+    shares, layout = _layout(options.model_name_or_path, options.max_length)
+    print(found.text(row_numbers=50, shares=shares))
     if held_out is not None:
-        print(prepare(held_out, tokenizer, limits, "eval")[1].text(found, row_numbers=50))
-    print(f"\n{found.lengths()}")
+        print(prepare(held_out, tokenizer, limits, "eval")[1].text(found, row_numbers=50, shares=shares))
+    print(f"\n{layout}\n\n{found.lengths()}")
     example = group_from_row(dataset[0], options.max_length)
     print(f"\nRows count from 0. Row {example.row}, with scored tokens in [[ ]]:\n{marked_example(example, tokenizer)}")

@@ -96,14 +96,15 @@ class DataCheck:
             flags["with a prompt that is also in the training data"] = kept & np.isin(facts["prompt"], seen)
         return {finding: np.flatnonzero(rows) for finding, rows in flags.items()}
 
-    def text(self, trained_on: "DataCheck | None" = None, row_numbers: int = 0) -> str:
+    def text(self, trained_on: "DataCheck | None" = None, row_numbers: int = 0, shares: bool = True) -> str:
+        """`shares` is whether training shares prefixes."""
         kept = {name: self.facts[name][self.kept] for name in ("pairs", "chosen_longer", "distinct", "tokens")}
         total = f"{'its first ' * self.partial}{len(self.facts):,}"
         pairs = kept["pairs"].sum()
+        saving = f" Sharing prefixes saves {1 - kept['distinct'].sum() / kept['tokens'].sum():.0%} of the tokens."
         lines = [
             f"{self.name} data: {self.kept.sum():,} of {total} rows kept, {pairs:,} pairs. The chosen answer is "
-            f"the longer in {kept['chosen_longer'].sum() / pairs:.0%}. Sharing prefixes saves "
-            f"{1 - kept['distinct'].sum() / kept['tokens'].sum():.0%} of the tokens."
+            f"the longer in {kept['chosen_longer'].sum() / pairs:.0%}.{saving if shares else ''}"
         ]
         for finding, rows in self.findings(trained_on).items():
             if len(rows):

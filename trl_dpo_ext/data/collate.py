@@ -11,6 +11,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference, DataCollatorForVi
 from ..types import Batch, Collator, Group, Pack
 from .groups import FILLER_ROW, ROW, filler_group, group_from_row, hash_tokens
 from .images import has_one_image_a_line
+from .pictures import ImageTokens, attach_pictures
 from .turns import Cell
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")
@@ -95,6 +96,7 @@ class PackCollator:
     """Wraps the trainer's collator, and adds the key "pack". The pack stays on the host, so planning needs no sync."""
 
     collator: Collator
+    images: ImageTokens | None = None  # If rows with images can go on the tree.
 
     def __call__(self, rows: list[dict[str, Cell]]) -> Batch:
         batch = self._collate(rows)
@@ -116,5 +118,8 @@ class PackCollator:
         if len(pack.groups) == len(rows):
             for group, row in zip(pack.groups, rows, strict=True):
                 group.row = int(row.get(ROW, -1))
-        separable = stock.__class__ is DataCollatorForVisionPreference and has_one_image_a_line(rows, batch)
+        vision = stock.__class__ is DataCollatorForVisionPreference
+        if vision and self.images and attach_pictures(pack.groups, rows, dict(batch), self.images):
+            return {**batch, "pack": Pack(pack.groups)}
+        separable = vision and has_one_image_a_line(rows, batch)
         return {**batch, "pack": Pack(pack.groups, as_collated=pack.as_collated, separable=separable)}

@@ -8,6 +8,7 @@ from torch.nn import Module
 from ..compat.wrappers import language_model
 from ..models import families
 from ..notices import notify
+from ..tree.mixers import make_tree_aware
 from .head import LanguageHead
 from .kernels import settle
 from .precision import Precision
@@ -17,9 +18,7 @@ from .scorer import Scorer
 
 def why_shape_matters(models: Sequence[Module], max_length: int | None) -> str | None:
     """Why a sequence's score depends on the rest of its micro-batch, which must then stay as TRL builds it."""
-    if any(families.rope_depends_on_batch(families.text_config(model), max_length) for model in models):
-        return "its rotary embedding changes with the longest sequence in a batch at this `max_length`"
-    return None
+    return next(filter(None, (families.why_batch_matters(families.text_config(m), max_length) for m in models)), None)
 
 
 def use_tree(models: Sequence[Module], max_length: int | None, reason: str | None = None) -> bool:
@@ -41,7 +40,9 @@ def build_scorer(
 ) -> Scorer:
     """`mixed_precision` is accelerate's. Autocast applies it, unless DeepSpeed's engine casts the weights."""
     asked, own = HALF_DTYPES.get(mixed_precision), [language_model(model).dtype for model in models]
-    kernels = settle(device, asked or own[0], families.head_width(models[0]) if tree else None)
+    hybrids = [model for model in models if tree and families.family_of(model).mixers]
+    mixers = tuple(dict.fromkeys(each for model in hybrids for each in make_tree_aware(families.decoder(model))))
+    kernels = settle(device, asked or own[0], families.head_width(models[0]) if tree else None, mixers)
     precision = Precision(device, None if engine_casts else asked, split_products=kernels.split_products)
     if device.type == "cpu" and not (kernels.bf16 or engine_casts or mixed_precision == "fp16"):
         half_weights = any(dtype.itemsize == 2 for dtype in own)
@@ -49,4 +50,4 @@ def build_scorer(
             notify("this CPU has no bf16 instructions, so it computes in fp32: more precise, and many times faster.")
         precision = Precision(device, wide=half_weights, split_products=kernels.split_products)
     head = LanguageHead(ld_alpha, device.type if kernels.triton_head else None)
-    return Scorer(precision, tree, pad_token_id, head, kernels.attention)
+    return Scorer(precision, tree, pad_token_id, head, kernels.tree)

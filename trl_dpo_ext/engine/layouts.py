@@ -3,15 +3,21 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from ..compat.attention import attending_with, hold_through_backward, text_configs
+from ..compat.wrappers import language_model
 from ..data.collate import model_inputs, padded_order
-from ..models.families import backbone
+from ..models.families import backbone, decoder, family_of, untold_windows
+from ..models.table import Images
 from ..tree.attention import NAME
 from ..tree.build import Targets, build_tree, find_targets
-from ..tree.index import AttentionKernels, TreeIndex
+from ..tree.guard import require_every_layer
+from ..tree.index import TreeIndex, TreeKernels
+from ..tree.mixers import make_tree_aware
+from ..tree.pictures import TreePictures, grid_positions, keyed_sequences
 from ..tree.tensors import on_device
 from ..types import Batch, Pack
 
@@ -45,32 +51,49 @@ class PaddedLayout(Layout):
         self.targets = find_targets(sequences, scored, paths)
         self.counts = np.bincount(np.concatenate(paths), minlength=lines * width)
 
+    def run(self, model: PreTrainedModel, inputs: Batch) -> MoeModelOutputWithPast:
+        try:
+            return super().run(model, inputs)
+        except ValueError as error:
+            if "Image features and image tokens do not match" not in str(error):
+                raise
+            raise ValueError(f"{error}. Most likely `max_length` cuts into an image: raise it, or set None.") from error
+
 
 class TreeLayout(Layout):
     """One line, in which a prefix that several sequences share stands once."""
 
-    def __init__(self, pack: Pack, kernels: AttentionKernels, device: torch.device, every_token: bool) -> None:
+    def __init__(
+        self, model: Module, pack: Pack, kernels: TreeKernels, device: torch.device, every_token: bool, share: bool
+    ) -> None:
         """The last scored token of a sequence predicts nothing, so it is left out unless `every_token` is needed."""
-        sequences = [tokens for group in pack.groups for tokens in group.sequences]
+        sequences = keyed_sequences(pack.groups)
         scored = [positions for group in pack.groups for positions in group.scored]
         needed = [s if every_token else s[: at.max(initial=1)] for s, at in zip(sequences, scored, strict=True)]
-        tree = build_tree(needed)
-        self.inputs = {
-            "input_ids": on_device(tree.tokens[None], device),
-            "position_ids": on_device(tree.positions[None], device),
-        }
+        tree = build_tree(needed, share)
         self.targets = find_targets(sequences, scored, tree.paths)
         self.counts = np.bincount(np.concatenate(tree.paths))
-        self.index = TreeIndex(tree, kernels)
+        self.index = TreeIndex(tree, kernels, share)
+        self.pictures = TreePictures.of(pack.groups, tree)
+        inputs: Batch = {"input_ids": tree.tokens[None], "position_ids": tree.positions[None]}
+        if self.pictures.shown:
+            base, images = language_model(model), family_of(model).images
+            inputs["input_ids"] = np.where(tree.tokens < 0, base.config.image_token_id, tree.tokens)[None]
+            inputs |= self.pictures.tensors()
+            if images is Images.ON_A_GRID:
+                inputs["position_ids"] = grid_positions(backbone(base), pack.groups, tree)
+            elif images is Images.SEEN_WHOLE:
+                self.index.images = self.pictures.blocks
+        self.inputs = {name: on_device(values, device) for name, values in inputs.items()}
 
     def run(self, model: PreTrainedModel, inputs: Batch) -> MoeModelOutputWithPast:
-        configs = text_configs(model)
+        if self.pictures.shown:
+            inputs = self.pictures.encoded(backbone(model), inputs)
+        if family_of(model).mixers:
+            make_tree_aware(decoder(model))
+        self.index.windows, configs = untold_windows(model), text_configs(model)
         with attending_with(NAME, configs):
             output = super().run(model, inputs | {"tree_index": self.index})
-        if self.index.calls != (layers := model.config.num_hidden_layers):
-            raise RuntimeError(
-                f"Only {self.index.calls} of {layers} layers used the prefix tree, so answers could see each other. "
-                "Something has replaced the model's attention: set `prefix_tree=False` in DPOConfig."
-            )
+        require_every_layer(self.index, model)
         hold_through_backward(output["last_hidden_state"], NAME, configs)
         return output

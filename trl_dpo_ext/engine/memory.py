@@ -96,7 +96,9 @@ def _target(device: torch.device) -> int:
 
 
 def scoring_budget(device: torch.device, tree: bool, multiple: int | None = None, sharded: bool = False) -> Budget:
-    return Budget(min(_target(device), SCORING_TARGET), SCORING_LIMIT, (), tree, multiple or 1, sharded)
+    return Budget(
+        min(_target(device), SCORING_TARGET), SCORING_LIMIT, tree=tree, multiple=multiple or 1, sharded=sharded
+    )
 
 
 def training_budget(capacities: np.ndarray, device: torch.device, recompute_all: bool, fewest_packs: bool) -> Budget:

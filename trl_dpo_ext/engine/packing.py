@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from accelerate.utils import send_to_device
@@ -29,6 +29,8 @@ class Budget:
     limit: int  # Larger packs may not fit. A single group is never split, so it can exceed this.
     capacities: tuple[int, ...] = ()  # What fits when no layer is recomputed, one layer, and so on up to all but one.
     tree: bool = True
+    shares: bool = True  # False if the tree holds every sequence whole.
+    per_sequence: int = 0  # The tokens that scans run twice, or pad.
     multiple: int = 1  # Of a padded pack's width.
     sharded: bool = False  # Then each call of a module is a call among all ranks.
     key_cost: float = 0.0  # What each key adds to a token's memory, as a share, if attention keeps its scores.
@@ -56,12 +58,18 @@ def cost(group: Group) -> float:
     return group.distinct * (1 + group.longest / ATTENTION_PARITY)
 
 
-def size(groups: Sequence[Group], tree: bool) -> int:
+def size(groups: Sequence[Group], budget: Budget) -> int:
     """The memory that a pack takes, in tokens."""
-    sequences = [tokens for group in groups for tokens in group.sequences]
-    if not tree:
-        return len(sequences) * max(map(len, sequences))
-    return distinct_tokens(sequences) + _gathered(groups)
+    sequences = [tokens for group in groups for tokens in group.contents]
+    if not budget.tree:
+        return rectangle(groups)
+    nodes = distinct_tokens(sequences) if budget.shares else sum(map(len, sequences))
+    return nodes + _gathered(groups) + budget.per_sequence * len(sequences)
+
+
+def rectangle(groups: Sequence[Group]) -> int:
+    """The tokens of a padded batch."""
+    return sum(len(group.sequences) for group in groups) * max(group.longest for group in groups)
 
 
 def _gathered(groups: Sequence[Group]) -> int:
@@ -84,13 +92,13 @@ def cut_trees(groups: Sequence[Group], budget: Budget) -> list[list[Group]]:
     """Sorted by their tokens, groups with a common opening are neighbours, and stay together."""
     packs: list[list[Group]] = []
     tokens = 0
-    for group in sorted(groups, key=lambda group: group.sequences[0].tobytes()):
-        whole = group.distinct + _gathered([group])
-        shared = shared_length(packs[-1][-1].sequences[0], group.sequences[0]) if packs else 0
-        grown = tokens + whole - shared
+    for group in sorted(groups, key=lambda group: group.contents[0].tobytes()):
+        alone = size([group], budget)
+        shared = shared_length(packs[-1][-1].contents[0], group.contents[0]) if packs and budget.shares else 0
+        grown = tokens + alone - shared
         if not packs or grown > budget.limit or (grown > budget.target and shared <= MAX_REPEATED * tokens):
             packs.append([])
-            grown = whole
+            grown = alone
         packs[-1].append(group)
         tokens = grown
     return packs
@@ -134,11 +142,27 @@ def _split_up_to(packs: list[list[Group]], count: int) -> list[list[Group]]:
     return _split_up_to([*packs, divisible[:middle], divisible[middle:]], count)
 
 
-def regroup(groups: Sequence[Group], ranks: int, budget: Budget) -> list[list[list[Group]]]:
-    """For each rank, its packs."""
+def regroup(shares: Sequence[Sequence[Group]], budget: Budget) -> list[list[list[Group]]]:
+    """For each rank's share of the groups, its packs."""
     cut = cut_trees if budget.tree else cut_rectangles
-    plans = [cut(share, budget) for share in spread(groups, ranks)]
+    plans = [cut(share, budget) for share in shares]
     return [_split_up_to(plan, max(map(len, plans))) for plan in plans]
+
+
+def _without_pixels(group: Group) -> Group:
+    """Images are too large to send, so other ranks learn only where they stand."""
+    return replace(group, pictures=[replace(each, tensors={}) for each in group.pictures]) if group.pictures else group
+
+
+def _run_the_tower_in_all(packs: list[Pack], ranks: Ranks, own: Sequence[Group]) -> None:
+    """Ranks must call the same modules, so a pack without an image gets a filler with one."""
+    example = min((group for group in own if group.pictures), key=lambda group: group.longest, default=None)
+    lacking = [pack for pack in packs if not (pack.as_collated or any(group.pictures for group in pack.groups))]
+    if any(ranks.gather(bool(lacking) and example is None)):
+        sent = _shared(Pack([example]) if example else None, ranks)
+        example = example or sent.groups[0]
+    for pack in lacking if example else []:
+        pack.groups, pack.tensors = [*pack.groups, replace(cast(Group, example), filler=True)], {}
 
 
 def _filler(like: Pack | None) -> Pack:
@@ -159,12 +183,14 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
     """Packs for the micro-batches of all ranks, which must call this together."""
     if not keep_batches:
         batches = [part for batch in batches for part in _separated(batch, budget)]
-    of_ranks = ranks.gather([(batch.groups, batch.as_collated) for batch in batches])
+    of_ranks = ranks.gather([(list(map(_without_pixels, batch.groups)), batch.as_collated) for batch in batches])
+    of_ranks[ranks.index] = [(batch.groups, batch.as_collated) for batch in batches]
     everyone = [[groups for groups, _ in own] for own in of_ranks]
     counted = [group for own in everyone for groups in own for group in groups if not group.filler]
     if not counted:
         return Plan([], 0, 0)
     budget = budget.at_length(max(group.longest for group in counted))
+    has_pictures = any(group.pictures for group in counted)
     as_collated = any(flag for own in of_ranks for _, flag in own)
     example = next((batch for batch in reversed(batches) if batch.as_collated), None)
     if as_collated and not all(any(flag for _, flag in own) for own in of_ranks):
@@ -174,17 +200,21 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
         packs = [b if b.as_collated or b.rows == len(b.groups) else _counted_only(b) for b in kept]
         everyone = [[groups for groups in own if not all(group.filler for group in groups)] for own in everyone]
     else:
-        if not budget.tree:  # What other architectures take beside their activations is unknown, but TRL's batch fits.
-            largest = max(size(groups, tree=False) for own in everyone for groups in own)
+        # What a tower or another architecture takes beside its activations is unknown, but TRL's batch fits.
+        if has_pictures or not budget.tree:
+            largest = max(max(rectangle(groups), size(groups, budget)) for own in everyone for groups in own)
             budget = replace(budget, limit=min(budget.limit, largest))
-        everyone = regroup(counted, ranks.size, budget)
+        kept_home = [[group for groups in own for group in groups if not group.filler] for own in everyone]
+        everyone = regroup(kept_home if has_pictures else spread(counted, ranks.size), budget)
         packs = [Pack(groups) for groups in everyone[ranks.index]]
     packs += [_filler(example) for _ in range(max(map(len, everyone)) - len(packs))]
+    if has_pictures and (ranks.size > 1 or budget.sharded):
+        _run_the_tower_in_all(packs, ranks, [group for batch in batches for group in batch.groups])
     mean_chosen_length = sum(group.mean_chosen_length for group in counted) / len(counted)
     for slot, pack in enumerate(packs):
         pack.mean_chosen_length = mean_chosen_length
         # Recomputation gathers sharded weights again, so all ranks recompute the same layers.
-        sizes = [size(own[slot], budget.tree) for own in everyone if slot < len(own)]
+        sizes = [size(own[slot], budget) for own in everyone if slot < len(own)]
         pack.recomputed = budget.recomputed(max(sizes))
     return Plan(packs, len(counted), sum(len(tokens) for group in counted for tokens in group.sequences))
 

@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 from ..compat.patch import attributes, evaluating
 from ..compat.wrappers import language_model
 from ..data.collate import pad_groups
-from ..models.families import is_listed
+from ..models.families import family_of, has_proven_head, is_listed
 from ..notices import notify
-from ..tree.index import AttentionKernels
+from ..tree.index import TreeKernels
 from ..tree.tensors import on_device
 from ..types import Batch, Group, Pack
 from .head import LanguageHead
@@ -33,7 +33,8 @@ class Scorer:
     tree: bool
     pad_token_id: int = 0
     head: LanguageHead = LanguageHead()
-    attention: AttentionKernels = AttentionKernels()
+    kernels: TreeKernels = TreeKernels()
+    noisy: bool = False  # In training, dropout is on. Each sequence must draw its own, so none shares its prefix then.
     pad_to_multiple_of: int | None = None
     router_load: bool = False  # Also count the tokens that go to each expert.
     sharded: bool = False  # Then each call of a module is a call among all ranks.
@@ -55,15 +56,16 @@ class Scorer:
         halves = (replace(pack, groups=groups) for groups in (pack.groups[:middle], pack.groups[middle:]))
         return PairLogps.combine([self(model, half, details) for half in halves], torch.cat)
 
-    def lay_out(self, pack: Pack) -> Layout:
+    def lay_out(self, model: Module, pack: Pack) -> Layout:
         if self.tree and not pack.as_collated:
-            return TreeLayout(pack, self.attention, self.device, every_token=self.router_load)
+            share = not (self.noisy and language_model(model).training)
+            return TreeLayout(model, pack, self.kernels, self.device, every_token=self.router_load, share=share)
         batch = pack.tensors or pad_groups(pack.groups, self.pad_token_id, self.pad_to_multiple_of)
         return PaddedLayout(pack, batch, self.device)
 
     def _score(self, model: Module, pack: Pack, details: bool) -> PairLogps:
         self._check_head(model)
-        base, layout = language_model(model), self.lay_out(pack)
+        base, layout = language_model(model), self.lay_out(model, pack)
         inputs = {name: self.precision.marked(value) for name, value in layout.inputs.items()}
         if details and self.router_load:
             inputs["output_router_logits"] = True
@@ -94,7 +96,7 @@ class Scorer:
     def widened(self, model: Module) -> "Scorer":
         """The same in fp32; or this one, if the model has kernels that take only half precision."""
         wide = replace(self, precision=self.precision.widened())
-        if is_listed(model) and not getattr(language_model(model), "is_quantized", False):
+        if is_listed(model) and not (family_of(model).mixers or getattr(language_model(model), "is_quantized", False)):
             return wide
         with torch.no_grad(), evaluating(model):
             expected = self(model, _sample_pack(), details=False).chosen_logps
@@ -112,10 +114,10 @@ class Scorer:
     def _check_head(self, model: Module) -> None:
         """A family without a test may do something to its logits that the head does not know."""
         base = language_model(model)
-        if type(base) in self.checked or is_listed(model):
+        if type(base) in self.checked or has_proven_head(model):
             return
         scorer = replace(self, precision=replace(self.precision, wide=False), tree=False, pad_to_multiple_of=None)
-        layout = scorer.lay_out(_sample_pack())
+        layout = scorer.lay_out(model, _sample_pack())
 
         def both(**inputs: object) -> tuple[Tensor, Tensor]:
             ours = scorer._backbone_and_head(base, layout, True, inputs)["logps"]

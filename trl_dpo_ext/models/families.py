@@ -1,34 +1,22 @@
-"""What each type of model needs. The tree is used only for the types that a test proves it exact for.
+"""What a model needs, from its family and its config."""
 
-This is a list and not a numerical probe: a hybrid that leaks between branches can differ by less than sound bf16 does.
-"""
-
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..compat.attention import attention_of
 from ..compat.wrappers import language_model
+from ..data.pictures import ImageTokens
 from .adapters import adapter_configs, is_tokenwise, method_of
+from .table import FAMILIES, UNPROVEN, Family, Images
 
-
-@dataclass(frozen=True)
-class Family:
-    why_padded: str | None = None  # None if the tree is exact.
-    multiplies_logits: bool = False  # By `logits_scaling`, which the others divide by.
-    has_position_table: bool = False  # One that is no `Embedding`, and so cannot be found by its class.
-
-
-UNPROVEN = "it is not among the families that the tree is proven for"
-ON_THE_TREE = (
-    "cohere deepseek_v3 gemma gemma2 gemma3_text gpt2 gpt_neox gpt_oss granite llama mistral mixtral olmo2 opt phi3 "
-    "qwen2 qwen3 qwen3_moe smollm3"
-)
-FAMILIES = {
-    **dict.fromkeys(ON_THE_TREE.split(), Family()),
-    **dict.fromkeys(("codegen", "ctrl", "gptj"), Family(UNPROVEN, has_position_table=True)),
-    "hyperclovax": Family(UNPROVEN, multiplies_logits=True),
+# What mixes the tokens in each type of layer that the tree knows, beside convolutions.
+LAYER_TYPES = {
+    **dict.fromkeys(("full_attention", "sliding_attention"), ("attention",)),
+    **dict.fromkeys(("conv", "mlp", "moe"), ()),
+    "linear_attention": ("scan",),
+    "hybrid": ("attention", "scan"),
 }
 
 
@@ -41,8 +29,42 @@ class Transform:
     vocabulary: int | None = None
 
 
+def _family(config: PreTrainedConfig) -> Family:
+    """A multimodal class may hold any text model, and is then on the tree only if that one is too."""
+    outer, text = FAMILIES.get(config.model_type, Family(UNPROVEN)), config.get_text_config()
+    if text.model_type in (config.model_type, f"{config.model_type}_text") or outer.why_padded:
+        return outer
+    inner = FAMILIES.get(text.model_type) or FAMILIES.get(text.model_type.removesuffix("_text"), Family(UNPROVEN))
+    return replace(inner, images=outer.images)
+
+
 def family_of(model: Module) -> Family:
-    return FAMILIES.get(language_model(model).config.model_type, Family(UNPROVEN))
+    return _family(language_model(model).config)
+
+
+def layer_types(config: PreTrainedConfig) -> list[str]:
+    return getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+
+
+def untold_windows(model: Module) -> list[int | None]:
+    """Each layer's window, if the layers do not tell it themselves."""
+    config = text_config(model)
+    if not family_of(model).window_in_mask:
+        return []
+    slides = not hasattr(config, "layer_types")
+    return [config.sliding_window if slides or kind == "sliding_attention" else None for kind in layer_types(config)]
+
+
+def image_tokens(model: Module) -> ImageTokens | None:
+    """None if this model's images cannot go on the tree."""
+    images = family_of(model).images
+    return images and ImageTokens(language_model(model).config.image_token_id, images is Images.SEEN_WHOLE)
+
+
+def decoder(model: Module) -> Module:
+    """The text layers, without any tower."""
+    whole = backbone(language_model(model))
+    return getattr(whole, "language_model", whole)
 
 
 def text_config(model: Module) -> PreTrainedConfig:
@@ -76,12 +98,18 @@ def refuse_encoder_decoder(config: PreTrainedConfig) -> None:
 
 
 def is_listed(model: Module) -> bool:
-    base = language_model(model)
-    stock = type(backbone(base)).__module__.startswith(("transformers.models.", "torch.distributed."))
+    parts = backbone(language_model(model)), decoder(model)
+    stock = all(type(part).__module__.startswith(("transformers.models.", "torch.distributed.")) for part in parts)
     return family_of(model).why_padded is None and stock
 
 
-def rope_depends_on_batch(config: PreTrainedConfig, max_length: int | None) -> bool:
+def has_proven_head(model: Module) -> bool:
+    """A multimodal class may leave out what its text model's own class does to the logits."""
+    wraps_another = language_model(model).config is not text_config(model)
+    return is_listed(model) and not (wraps_another and logit_transform(model) != Transform())
+
+
+def why_batch_matters(config: PreTrainedConfig, max_length: int | None) -> str | None:
     """Dynamic RoPE and LongRoPE change every position's angles once the longest one passes a threshold."""
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in [parameters, *(value for value in parameters.values() if isinstance(value, dict))]:
@@ -89,17 +117,32 @@ def rope_depends_on_batch(config: PreTrainedConfig, max_length: int | None) -> b
         if kind == "longrope" or "dynamic" in kind:
             original = rope.get("original_max_position_embeddings") if kind == "longrope" else None
             if max_length is None or max_length > (original or config.max_position_embeddings):
-                return True
-    return False
+                return "its rotary embedding changes with the longest sequence in a batch at this `max_length`"
+    return None
+
+
+def why_config_is_padded(config: PreTrainedConfig) -> str | None:
+    """As far as a config tells. A verdict holds for a config and not for a type, whose layers may be of any kind."""
+    family, text = _family(config), config.get_text_config()
+    if family.why_padded:
+        kind = " with ".join(dict.fromkeys([config.model_type, text.model_type]))
+        return f"the model is of the type {kind}, and {family.why_padded}"
+    known = LAYER_TYPES if family.mixers else ("full_attention", "sliding_attention")
+    if unproven := sorted(set(layer_types(text)) - set(known)):
+        return f"the tree is not proven for this model's layers of the type {unproven[0]!r}"
+    # Gemma 4's "vision" leaves text causal.
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        return "the model's attention is not causal"
+    return None
 
 
 def why_no_tree(model: Module) -> str | None:
     """Why sharing prefixes would not be exact for this model, or None if it is."""
-    config = language_model(model).config
+    config = text_config(model)
+    if reason := why_config_is_padded(language_model(model).config):
+        return reason
     if not is_listed(model):
-        return f"{type(language_model(model)).__name__} is not among the families that the tree is proven for"
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
-        return "the model's attention is not causal"
+        return f"{type(language_model(model)).__name__} has layers of its own, for which the tree is not proven"
     attention = attention_of(config) or "eager"
     if attention not in ("eager", "sdpa", "flex_attention") and "flash" not in attention:
         return f"the model has its own attention function, {attention!r}"
@@ -110,7 +153,7 @@ def why_no_tree(model: Module) -> str | None:
 
 
 def head_width(model: Module) -> int:
-    """Of one attention head's queries and keys, in a model that runs on the tree."""
-    config = text_config(model)
+    """Of one attention head's queries and keys, in the first layer of a model that runs on the tree."""
+    config = text_config(model).per_layer_config[0]
     stated = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     return stated or config.hidden_size // config.num_attention_heads

@@ -142,7 +142,9 @@ class Reference:
         if not needed.any():
             return
         parts = [
-            packs[slot] if packs[slot].tensors else replace(packs[slot], groups=missing[slot] or [filler_group()])
+            packs[slot]
+            if self._runs_whole(packs[slot])
+            else replace(packs[slot], groups=missing[slot] or [filler_group()])
             for slot in np.flatnonzero(needed).tolist()
         ]
         new = []
@@ -154,6 +156,10 @@ class Reference:
                     new += [(group.digest, own)] if group.storable else []
         if self.store:  # Every rank learns every score: in the next epoch a group may go to another one.
             self.store.put(score for own in self.ranks.gather(new) for score in own)
+
+    def _runs_whole(self, pack: Pack) -> bool:
+        """Rather than only its groups that have no score. Sharded ranks must all have an image, or none."""
+        return bool(pack.tensors) or (self.scorer.sharded and any(group.pictures for group in pack.groups))
 
     def check_start(
         self, policy: Module, pack: Pack, logps: PairLogps, score: Callable[[Module, Pack], PairLogps]

@@ -1,7 +1,7 @@
 """`DPOTrainer`: DPO's loss and reference on the `PackedTrainer`, whose file shows a whole step."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -112,8 +112,7 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
         return pair_losses
 
     def _policy_logps(self, model: Module, batch: Batch) -> PairLogps:
-        with _explaining_cut_images(self.args.max_length):
-            result = self.concatenated_forward(model, batch)
+        result = self.concatenated_forward(model, batch)
         if not (isinstance(result, PairLogps) and result.details):
             raise TypeError("`concatenated_forward` must return the result of `super()`, with the fields you changed.")
         return result
@@ -158,6 +157,8 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
         source = self._reference.source
         if not (isinstance(source, SeparateModel) and source.can_park) or self._parts.rules.subclass_sees_batches:
             return
+        if self._parts.preparer.has_images:  # To find out, every image would have to be processed.
+            return
         datasets = [] if self.train_dataset is None else [(self.train_dataset, "train")]
         if self.args.eval_strategy != "no" or not datasets:
             datasets += [(dataset, "eval") for _, dataset in named(self.eval_dataset)]
@@ -185,13 +186,3 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
 
     def _overrides(self, *names: str) -> bool:
         return any(overrides(self, DPOTrainer, name) for name in names)
-
-
-@contextmanager
-def _explaining_cut_images(max_length: int | None) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if max_length is None or "Image features and image tokens do not match" not in str(error):
-            raise
-        raise ValueError(f"`max_length` ({max_length}) cuts into an image's tokens. Raise it, or set None.") from error

@@ -211,7 +211,7 @@ class PackedTrainer(OpenTrainer):
         return with_lengths(self.train_dataset, self.args) or dataset
 
     def _train_loader(self, build: Callable[[], DataLoader]) -> DataLoader:
-        with attributes(self, data_collator=PackCollator(self.data_collator)):
+        with attributes(self, data_collator=PackCollator(self.data_collator, self._parts.images)):
             loader = build()
         mark_repeats(loader)
         return loader
@@ -224,7 +224,7 @@ class PackedTrainer(OpenTrainer):
         return self._streams.evened(batches, epoch_iterator) if streamed else batches, count
 
     def _row_loader(self, dataset: Rows) -> RowLoader:
-        dataset, collate = self._with_used_columns(dataset, PackCollator(self.data_collator))
+        dataset, collate = self._with_used_columns(dataset, PackCollator(self.data_collator, self._parts.images))
         return RowLoader(dataset, self._ranks, collate, self.args.eval_batch_size, self.args.dataloader_num_workers)
 
     def _plans(self, loader: DataLoader) -> Iterator[Plan]:

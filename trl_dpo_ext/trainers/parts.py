@@ -10,13 +10,16 @@ from torch.nn import Module
 
 from ..compat.trl import has_images
 from ..config import AS_NEEDED, option
+from ..data.pictures import ImageTokens
 from ..data.tokenize import tokenizer_of
 from ..engine.casts import RandomCasts
 from ..engine.choices import build_scorer, use_tree, why_shape_matters
 from ..engine.scorer import Scorer
 from ..models.adapters import starts_at_random
 from ..models.dropout import dropout_rates
+from ..models.families import image_tokens
 from ..models.limits import limits_of
+from ..notices import notify
 from ..parallel.ranks import Ranks, check_launch
 from ..reference import runs
 from ..reference.models import SeparateModel, Source
@@ -26,7 +29,7 @@ from ..reference.store import store_folder
 from ..types import AdapterConfig, Model
 from .passes import Passes
 from .planner import Planner, sharding_of
-from .policy import why_padded_in_training
+from .policy import draws_noise, why_padded_in_training
 from .rows import Preparer
 from .saving import Saving
 from .syncing import SyncReference
@@ -49,6 +52,7 @@ class Parts:
     ranks: Ranks
     rules: Rules
     preparer: Preparer
+    images: ImageTokens | None
     reference: Reference
     passes: Passes
     saving: Saving
@@ -105,9 +109,12 @@ def assemble(
             trainer.add_callback(SyncReference(source))
             reference.casts = passes.casts
 
-    preparer = Preparer(args, limits, reference, has_images(trainer), has_ref_model=ref_model is not None)
+    shares = scorer.tree and not scorer.noisy
+    # A subclass may edit the tensors of a batch, so those have to be what runs.
+    images = image_tokens(model) if scorer.tree and not rules.subclass_sees_batches else None
+    preparer = Preparer(args, limits, reference, has_images(trainer), ref_model is not None, shares)
     saving = Saving(args, run, reference, accelerator.state.deepspeed_plugin)
-    return Parts(model, args, accelerator, ranks, rules, preparer, reference, passes, saving)
+    return Parts(model, args, accelerator, ranks, rules, preparer, images, reference, passes, saving)
 
 
 def _scorer(trainer: trl.DPOTrainer, models: list[Module], padding: int | str | None) -> Scorer:
@@ -115,10 +122,14 @@ def _scorer(trainer: trl.DPOTrainer, models: list[Module], padding: int | str | 
     tree = use_tree(models, args.max_length, why_padded_in_training(trainer.model, args, has_images(trainer)))
     pad_token_id = tokenizer_of(trainer.processing_class).pad_token_id
     mixed = accelerator.mixed_precision, not accelerator.native_amp
+    noisy = tree and draws_noise(trainer.model, args)
+    if noisy:
+        notify("dropout or jitter is on, and each sequence draws its own. So only the reference shares prefixes.")
     return replace(
         build_scorer(models, accelerator.device, tree, pad_token_id, args.ld_alpha, *mixed),
         # TRL's "auto" spares cuDNN new shapes. Anywhere else it would only add tokens.
         pad_to_multiple_of=None if padding == "auto" and args.device.type != "cuda" else args.pad_to_multiple_of,
+        noisy=noisy,
         router_load=trainer.aux_loss_enabled,
         sharded=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
     )

@@ -20,10 +20,11 @@ from ..engine.activations import LENGTHS, Activations, keeping, measure
 from ..engine.memory import Room, Sharding
 from ..engine.packing import Budget, Plan, plan
 from ..engine.scorer import Scorer
-from ..models.families import text_config
+from ..models.families import family_of, text_config
 from ..models.limits import vocabulary_size
 from ..notices import notify
 from ..parallel.ranks import Ranks
+from ..tree.scans import CHUNK
 from ..types import Group, Pack
 
 SHRINK = 0.7  # After running out of memory, packs get this share of the room that they had.
@@ -159,6 +160,8 @@ class Planner:
             budget,
             key_cost=memory.key_cost(activations.costs.values()),
             tree=tree,
+            shares=not self.scorer.noisy,
+            per_sequence=CHUNK if family_of(self.model).mixers else 0,
             multiple=self.scorer.pad_to_multiple_of or 1,
             sharded=self.sharding.stage > 0,
         ).capped(self.max_tokens)

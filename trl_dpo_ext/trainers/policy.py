@@ -12,7 +12,7 @@ from ..compat.wrappers import language_model
 from ..config import option
 from ..models.adapters import as_peft, passes_a_cache, refuse_unknown_method
 from ..models.dropout import dropout_rates
-from ..models.families import refuse_encoder_decoder
+from ..models.families import family_of, refuse_encoder_decoder, text_config
 from ..models.load import is_adapter, load_model, prepare_model, tokenizer_home
 from ..notices import notify
 from ..types import AdapterConfig, Options, Processor
@@ -83,15 +83,19 @@ def _unfreeze(model: Module) -> None:
         adapted.set_adapter(adapted.active_adapter)
 
 
+def draws_noise(model: Module, args: trl.DPOConfig) -> bool:
+    """Whether a training pass is random, token by token."""
+    jitter = any(getattr(text_config(model), name, 0) for name in ("router_jitter_noise", "input_jitter_noise"))
+    return jitter or (not args.disable_dropout and bool(dropout_rates(model)))
+
+
 def why_padded_in_training(model: Module, args: trl.DPOConfig, has_images: bool) -> str | None:
     if not option(args, "prefix_tree"):
         return "`prefix_tree` is False"
-    if has_images:
-        return "the data has images"
+    if has_images and family_of(model).images is None:
+        return "the data has images, and the tree is not proven for this model's"
+    if has_images and draws_noise(model, args):
+        return "dropout is on, and each copy of an image must draw its own"
     if args.neftune_noise_alpha is not None:
-        return "NEFTune draws its noise for each padded sequence"
-    if not args.disable_dropout and dropout_rates(model):
-        return "dropout is on, and each sequence must draw its own"
-    if getattr(language_model(model).config, "router_jitter_noise", 0):
-        return "the router adds noise, and each sequence must draw its own"
+        return "NEFTune scales its noise by the padded length"
     return None

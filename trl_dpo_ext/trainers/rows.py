@@ -25,6 +25,7 @@ class Preparer:
     reference: Reference
     has_images: bool
     has_ref_model: bool
+    shares_prefixes: bool
     _train_check: DataCheck | None = None  # To compare the evaluation sets with.
 
     @property
@@ -53,7 +54,7 @@ class Preparer:
         if name == "score":
             note_unscored(check)
         elif self.args.local_process_index == 0:
-            print(check.text(None if name == "train" else self._train_check))
+            print(check.text(None if name == "train" else self._train_check, shares=self.shares_prefixes))
         if name == "train":
             self._train_check = check
         return dataset

@@ -14,13 +14,18 @@ from transformers import AttentionInterface
 
 from ..compat.ops import efficient_attention
 from ..types import Options
-from .index import AttentionKernels, TreeIndex
+from .guard import REMEDY
+from .index import TreeIndex, TreeKernels
 from .tensors import gather
 
 NAME = "prefix_tree"
 # cuDNN builds a plan for each new shape, and every run has a new shape.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 WIDEST_HEAD = 256  # That FlashAttention takes.
+# Models hand these on to attention, whose result does not depend on them.
+PASSING = frozenset(
+    {"position_ids", "use_cache", "return_dict", "output_router_logits", "output_hidden_states", "is_causal"}
+)
 
 
 def _one_per_query(x: Tensor, q: Tensor) -> Tensor:
@@ -28,20 +33,20 @@ def _one_per_query(x: Tensor, q: Tensor) -> Tensor:
     return x[:, :, None].expand(-1, -1, q.size(1) // x.size(1), -1).flatten(1, 2)
 
 
-def _explicit(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float, cap: float | None, sinks: Tensor | None
-) -> Tensor:
-    """Attention written out, for the soft cap and the sinks that SDPA lacks."""
+def _explicit(q: Tensor, k: Tensor, bias: Tensor, scale: float, cap: float | None, sinks: Tensor | None) -> Tensor:
+    """Attention's weights written out, for the soft cap and the sinks that SDPA lacks."""
     scores = q @ k.mT * scale
     scores = (torch.tanh(scores / cap) * cap if cap else scores).float() + bias
     if sinks is not None:
         scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
-    return scores.softmax(-1)[..., : k.size(2)].to(v.dtype) @ v
+    return scores.softmax(-1)[..., : k.size(2)]
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, index: TreeIndex, scale: float, window: int | None) -> Tensor:
+def _fused(
+    q: Tensor, k: Tensor, v: Tensor, index: TreeIndex, scale: float, window: int | None, dropout: float
+) -> Tensor:
     queries, keys = q.size(2), k.size(2)
-    attend = functools.partial(F.scaled_dot_product_attention, scale=scale)
+    attend = functools.partial(F.scaled_dot_product_attention, scale=scale, dropout_p=dropout)
     if (window and keys > window) or 3 * queries < 2 * keys:
         return attend(q, k, v, attn_mask=index.bias(queries, keys, window, q))
     if queries == keys:
@@ -59,6 +64,7 @@ def attend_by_run(
     window: int | None,
     cap: float | None = None,
     sinks: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """One call for each run. All tensors have the shape (nodes, heads, width)."""
     nodes, key_lengths, _ = index.keys(window, k.device)
@@ -69,9 +75,10 @@ def attend_by_run(
         for run in zip(q.split(index.query_lengths), keys, values, strict=True):
             rq, rk, rv = (x.transpose(0, 1)[None] for x in run)
             if cap or sinks is not None:
-                output = _explicit(rq, rk, rv, index.bias(rq.size(2), rk.size(2), window, rq), scale, cap, sinks)
+                weights = _explicit(rq, rk, index.bias(rq.size(2), rk.size(2), window, rq), scale, cap, sinks)
+                output = F.dropout(weights.to(rv.dtype), dropout) @ rv
             else:
-                output = _fused(rq, rk, rv, index, scale, window)
+                output = _fused(rq, rk, rv, index, scale, window, dropout)
             outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
 
@@ -104,10 +111,35 @@ def _takes_grouped_queries(kernel: Callable[..., object]) -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters
 
 
-def _has_one_call_kernel(q: Tensor, kernels: AttentionKernels) -> bool:
+def _has_one_call_kernel(q: Tensor, kernels: TreeKernels) -> bool:
     if q.dtype == torch.float32:
         return kernels.efficient and not torch.is_grad_enabled()
     return kernels.flash and q.element_size() == 2 and q.size(-1) <= WIDEST_HEAD
+
+
+def _within_images(
+    output: Tensor, q: Tensor, k: Tensor, v: Tensor, index: TreeIndex, scale: float, window: int | None
+) -> Tensor:
+    """Gemma 3's image tokens also see the rest of their own image, so their results are made again."""
+    sizes, paths = [size for size, _ in index.images], index.image_paths(q.device)
+    own, lengths = torch.cat([path[-size:] for size, path in zip(sizes, paths, strict=True)]), list(map(len, paths))
+    keys, values = (_one_per_query(gather(x, torch.cat(paths)), q).split(lengths) for x in (k, v))
+    results = []
+    with sdpa_kernel(BACKENDS):
+        for image in zip(q.index_select(0, own).split(sizes), keys, values, strict=True):
+            queries, seen = len(image[0]), len(image[1])
+            mask = q.new_ones(queries, seen, dtype=torch.bool).triu_(seen - queries - window + 1) if window else None
+            iq, ik, iv = (x.transpose(0, 1)[None] for x in image)
+            results.append(F.scaled_dot_product_attention(iq, ik, iv, mask, scale=scale)[0].transpose(0, 1))
+    return output.index_copy(0, own, torch.cat(results))
+
+
+def _refuse_the_unknown(module: torch.nn.Module, options: dict[str, object]) -> None:
+    """Whatever else a model gives its attention may change the result, so it is never passed over."""
+    unknown = [name for name, value in options.items() if not (name in PASSING or value is None or value is False)]
+    if unknown or options.get("is_causal") is False:
+        given = f"{type(module).__name__} gives its attention {unknown or ['is_causal']}"
+        raise RuntimeError(f"{given}, which the prefix tree cannot apply. {REMEDY}")
 
 
 @torch.compiler.disable
@@ -124,22 +156,27 @@ def tree_attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: object,
+    **others: object,
 ) -> tuple[Tensor, None]:
     if tree_index is None:
-        raise RuntimeError(f"{type(module).__name__} did not receive the tree. Set `prefix_tree=False` in DPOConfig.")
-    if dropout:
-        raise RuntimeError("The prefix tree cannot apply attention dropout. Call `model.eval()` first.")
-    tree_index.calls += 1
+        raise RuntimeError(f"{type(module).__name__} did not receive the tree. {REMEDY}")
+    if dropout and tree_index.shares:
+        raise RuntimeError("A shared prefix cannot have attention dropout. Call `model.eval()` first.")
+    _refuse_the_unknown(module, others | {"attention_mask": attention_mask})
+    tree_index.attended.add(module)
+    if tree_index.windows:
+        sliding_window = tree_index.windows[vars(module)["layer_idx"]]
     # Under autocast the rotary embedding leaves queries and keys in fp32, while values are in half precision.
     dtype = torch.promote_types(value.dtype, torch.float32) if tree_index.kernels.always_fp32 else value.dtype
     q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
     scale = q.size(-1) ** -0.5 if scaling is None else scaling
     with torch.autocast(q.device.type, enabled=False):
-        if _has_one_call_kernel(q, tree_index.kernels) and not softcap and s_aux is None:
+        if _has_one_call_kernel(q, tree_index.kernels) and not (softcap or dropout) and s_aux is None:
             output = attend_at_once(q, k, v, tree_index, scale, sliding_window)
         else:
-            output = attend_by_run(q, k, v, tree_index, scale, sliding_window, softcap, s_aux)
+            output = attend_by_run(q, k, v, tree_index, scale, sliding_window, softcap, s_aux, dropout)
+        if tree_index.images:
+            output = _within_images(output, q, k, v, tree_index, scale, sliding_window)
     return output[None].to(value.dtype), None
 
 

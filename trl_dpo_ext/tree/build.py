@@ -21,14 +21,15 @@ class Tree:
     runs: list[tuple[int, np.ndarray]]  # For each run, its length and the path that ends with it.
 
 
-def build_tree(sequences: Sequence[np.ndarray]) -> Tree:
+def build_tree(sequences: Sequence[np.ndarray], share: bool = True) -> Tree:
+    """Without `share`, each sequence is a run of its own."""
     previous = path = np.zeros(0, np.int64)
     paths = [path] * len(sequences)
     tokens, positions, runs, nodes = [], [], [], 0
     # In sorted order, no earlier sequence shares more with this one than the one just before it.
     for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
         sequence = sequences[index]
-        shared = shared_length(previous, sequence)
+        shared = shared_length(previous, sequence) if share else 0
         new = len(sequence) - shared
         path = np.concatenate([path[:shared], np.arange(nodes, nodes + new)])
         paths[index], previous, nodes = path, sequence, nodes + new
