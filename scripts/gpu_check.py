@@ -48,7 +48,8 @@ class Check:
             "losses": ["scripts/benchmarks/precision.py", folder, data, data, "--steps", 16, *EMULATE],
             "evaluation": [*pytest, "tests/engine/test_wide.py"],
             "updates": [*pytest, "tests/trainers/test_updates.py", "tests/trainers/test_planner.py"],
-            "fp32": [*pytest, "tests/models", "tests/data/test_images.py"],
+            "fp32": [*pytest, "tests/models/test_families.py", "tests/data/test_images.py"],
+            "kinds": [*pytest, "tests/models/test_table.py", "-k", "each_kind"],
         }
 
     def benchmark(self) -> Jobs:

@@ -73,7 +73,8 @@ def measure(options: argparse.Namespace) -> None:
     """Run one row in this process and leave its figures in the scratch folder."""
     import torch
     from datasets import load_dataset
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from synthetic import with_random_images
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
     if options.emulate:
         emulate_gpu()
@@ -82,7 +83,9 @@ def measure(options: argparse.Namespace) -> None:
     trainer_class, config_class = package.DPOTrainer, package.DPOConfig
     data = load_dataset("json", data_files=options.file, split="train", cache_dir=str(scratch / row))
     data = data.select(range(options.skip, options.skip + options.pairs))
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    data = with_random_images(data) if options.images else data
+    tokenizer = AutoProcessor.from_pretrained(options.model)
+    auto = AutoModelForImageTextToText if options.images else AutoModelForCausalLM
     step_size = options.batch_size * options.accumulation
     settings = {
         "output_dir": str(scratch / row),
@@ -107,13 +110,13 @@ def measure(options: argparse.Namespace) -> None:
         torch.manual_seed(0)
         with torch.device(args.device):
             config = AutoConfig.from_pretrained(options.model)
-            model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, options.from_config))
+            model = auto.from_config(config, dtype=getattr(torch, options.from_config))
         for weight in model.parameters():  # As in a real checkpoint, which is stored in bf16.
             weight.data.copy_(weight.data.bfloat16())
         if (row.startswith("trl") or options.task == "score") and not options.lora:  # The weights are not on disk.
             reference = copy.deepcopy(model)
     else:
-        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        model = auto.from_pretrained(options.model, dtype=torch.float32)
     peft_config = None
     if options.lora:
         from peft import LoraConfig
@@ -127,7 +130,7 @@ def measure(options: argparse.Namespace) -> None:
             from arithmetic import matmul_rate, operations
 
             figures["rate"] = matmul_rate(args.device, torch.bfloat16 if cuda else torch.float32)
-            if row == "ours" and options.processes == 1:
+            if row == "ours" and options.processes == 1 and not options.images:
                 figures["operations"] = operations(trainer, step_size, options.task == "train")
         figures["aside"] = time.perf_counter() - start - figures["seconds"]
         (scratch / f"{row}.{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
@@ -229,6 +232,7 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=1, help="each takes batches of --batch-size pairs")
     parser.add_argument("--zero", type=int, choices=[1, 2, 3], help="a DeepSpeed ZeRO stage, for several processes")
     parser.add_argument("--from-config", metavar="DTYPE", help="use random weights of this dtype, such as float32")
+    parser.add_argument("--images", action="store_true", help="give each row a random image, for a vision model")
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
     parser.add_argument("--time-limit", type=float, default=900, help="seconds after which a row is stopped")

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
@@ -37,6 +38,13 @@ def write_model(folder: Path, shape: str) -> LlamaConfig:
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>").save_pretrained(folder)
     return config
+
+
+def with_random_images(rows: Dataset) -> Dataset:
+    from PIL import Image
+
+    pixels = np.random.default_rng(0).integers(255, size=(len(rows), 224, 224, 3), dtype=np.uint8)
+    return Dataset.from_list([row | {"images": [Image.fromarray(own)]} for row, own in zip(rows, pixels, strict=True)])
 
 
 def write_pairs(path: Path, count: int, prompt: int, answer: int, exact: bool = False) -> None:
