@@ -63,6 +63,11 @@ class Check:
         rows = "--rows", "ours", "trl", "trl-fast"
         return {f"8b-{data}": self._benchmark(LARGE, data, *rows, pairs=max(PAIRS // 2, 8)) for data in LENGTHS}
 
+    def fusion(self) -> Jobs:
+        """Compiling is inside the clock, so these runs are longer. The row with Liger needs `liger-kernel`."""
+        rows = "--rows", "ours", "ours-compiled", *(["trl-liger"] if CUDA else [])
+        return {"1b": self._benchmark(SMALL, "long_answers", *rows, pairs=4 * PAIRS if CUDA else PAIRS)}
+
     def profile(self) -> Jobs:
         runs = {"1b": (SMALL, "train"), "8b": (LARGE, "train"), "evaluation": (SMALL, "evaluate")}
         return {
@@ -72,14 +77,24 @@ class Check:
         }
 
     def _data(self, name: str) -> Path:
-        write_pairs(self.scratch / f"{name}.jsonl", PAIRS, *LENGTHS[name])
+        write_pairs(self.scratch / f"{name}.jsonl", 4 * PAIRS, *LENGTHS[name])
         return self.scratch / f"{name}.jsonl"
 
     def _benchmark(self, model: tuple[str, list[str]], data: str, *flags: Any, pairs: int = PAIRS) -> list[Any]:
         shape, training = model
         write_model(self.scratch / shape, shape if CUDA else "tiny")
         inputs = self.scratch / shape, self._data(data)
-        return ["scripts/benchmarks/benchmark.py", *inputs, "--pairs", pairs, *training, *flags, *EMULATE]
+        return [
+            "scripts/benchmarks/benchmark.py",
+            *inputs,
+            "--pairs",
+            pairs,
+            "--repeats",
+            1,
+            *training,
+            *flags,
+            *EMULATE,
+        ]
 
 
 def run(arguments: list[Any], log: Path, seconds: float) -> str:
@@ -101,7 +116,7 @@ def run(arguments: list[Any], log: Path, seconds: float) -> str:
 
 
 def main() -> None:
-    parts = ["parity", "benchmark", "large", "profile"]
+    parts = ["parity", "benchmark", "large", "fusion", "profile"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--results", type=Path, default=Path("outputs/gpu_check"), help="the folder for all output")

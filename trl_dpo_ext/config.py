@@ -16,6 +16,7 @@ from .losses import DIVERGENCES, LOSSES
 from .notices import notify
 
 REF_SHARDINGS = ("zero3", "offload", "none")
+ORDERS = ("random", "sequential", "group_by_length", "batch_rebalance", "group_by_prompt")
 LOWER_IS_BETTER = ("bt/nll", "bt/brier", "bt/ece", "bt/chosen_fell", "bt/tie_rate")
 # `activation_checkpointing` when it is left to us. Trainer reads it as true, and a copy of the config keeps it.
 AS_NEEDED = "auto"
@@ -34,7 +35,9 @@ class DPOConfig(trl.DPOConfig):
     )
     max_pack_tokens: int | None = field(
         default=None,
-        metadata={"help": "At most this many tokens in a forward pass, or one row. By default, from the free memory."},
+        metadata={
+            "help": "At most this many tokens in a forward pass, or one sequence. By default, from the free memory."
+        },
     )
     ref_store: str | None = field(
         default=None,
@@ -46,6 +49,14 @@ class DPOConfig(trl.DPOConfig):
             "help": "Under DeepSpeed: shard the reference ('zero3'), keep its shards in host memory ('offload'), or "
             "keep it whole on every rank ('none', for stages up to 2).",
             "choices": REF_SHARDINGS,
+        },
+    )
+
+    train_sampling_strategy: str = field(
+        default="random",
+        metadata={
+            "help": "The order of rows. 'group_by_prompt' keeps those of a prompt in one step.",
+            "choices": ORDERS,
         },
     )
 
@@ -99,6 +110,7 @@ def validate(args: trl.DPOConfig, own_loss: bool) -> None:
     _one_of("f_divergence_type", args.f_divergence_type, DIVERGENCES)
     _one_of("truncation_mode", args.truncation_mode, ("keep_start", "keep_end"))
     _one_of("ref_sharding", option(args, "ref_sharding"), REF_SHARDINGS)
+    _one_of("train_sampling_strategy", args.train_sampling_strategy, ORDERS)
     cap = option(args, "max_pack_tokens")
     rules = {
         "max_pack_tokens": (cap is None or (isinstance(cap, int) and cap > 0), "be a whole number above 0, or None"),

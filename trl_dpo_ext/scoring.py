@@ -15,6 +15,7 @@ from trl.trainer.dpo_trainer import DataCollatorForPreference
 from .compat.patch import evaluating
 from .data.check import DataCheck
 from .data.collate import REFERENCE_KEYS, PackCollator
+from .data.image_rows import image_columns
 from .data.load import load_preferences
 from .data.prepare import first_row, prepare
 from .data.tokenize import tokenizer_of
@@ -65,8 +66,8 @@ def score_plans(
                 policy = forward(model, pack)
                 records.add(pack, policy, reference_logps(pack, policy))
                 bar.update(pack.rows)
-    scored = records.drain(reference.ranks)
-    assert scored is not None
+    if (scored := records.drain(reference.ranks)) is None:
+        raise ValueError("No row has a score. Raise `max_length`, or give shorter prompts.")
     return scored
 
 
@@ -159,7 +160,7 @@ def score_pairs(
     check_vocabulary(policy, models[-1], tokenizer_of(processor))
     if models[-1].device != policy.device:
         raise ValueError(f"The policy is on {policy.device} and the reference on {models[-1].device}. Move one.")
-    if {"image", "images"} & first_row(dataset, "score").keys():
+    if image_columns(first_row(dataset, "score")):
         raise ValueError("`score_pairs` reads text. For data with images, use `DPOTrainer.score`.")
     # The reference that was asked for wins over columns left by an earlier scoring.
     rows = dataset.remove_columns([key for key in REFERENCE_KEYS if key in dataset.column_names])

@@ -105,6 +105,7 @@ class Pack:
     as_collated: bool = False  # The model must get `tensors` as they are: they hold more than the groups do.
     separable: bool = False  # As collated, but each line of `tensors` has one image, so lines can be taken apart.
     mean_chosen_length: float | None = None  # Over the optimizer step, so that "sft" is a token mean of the step.
+    most: int | None = None  # If it is one group of more tokens than this, it runs in parts.
     recomputed: int = 0  # How many layers run again in the backward pass, to save memory.
 
     @property

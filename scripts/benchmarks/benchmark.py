@@ -2,7 +2,8 @@
 
     python scripts/benchmarks/benchmark.py HuggingFaceTB/SmolLM2-135M-Instruct pairs.jsonl [more.jsonl ...]
 
-The clock runs from building the trainer to the end of the job, so it covers tokenization and the reference pass.
+The rows take turns, `--repeats` times. "seconds" is the median of the job itself, with its reference pass, and "range"
+its fastest and slowest run. "set-up" is building the trainer, which tokenizes the data and loads or copies a reference.
 "GFLOP/s" is the device's matmul rate just after the row, which shows whether a shared machine changed its speed.
 "share" is the part of that rate that went into distinct tokens.
 """
@@ -29,7 +30,16 @@ ROWS = {
     "trl-fast": "TRL, fastest settings",
     "ours": "trl_dpo_ext, defaults, cold",
     "ours-checkpointing": "trl_dpo_ext, checkpointing on, cold",
+    "ours-grouped": "trl_dpo_ext, grouped by prompt, cold",
+    "ours-compiled": "trl_dpo_ext, torch_compile, cold",
+    "trl-liger": "TRL, fastest settings with Liger",
     "ours-warm": "trl_dpo_ext, reference scores stored",
+}
+SIMPLE_ROWS = {
+    "trl-fp32": {"bf16": False},
+    "ours-checkpointing": {"activation_checkpointing": True},
+    "ours-grouped": {"train_sampling_strategy": "group_by_prompt"},
+    "ours-compiled": {"torch_compile": True},
 }
 
 
@@ -37,17 +47,14 @@ def row_settings(row: str, step_size: int, fast_batch_size: int | None) -> dict[
     """What a row changes in `DPOConfig`. Every row keeps `step_size` pairs in an optimizer step."""
     import torch
 
-    if row == "trl-fp32":
-        return {"bf16": False}
-    if row == "ours-checkpointing":
-        return {"activation_checkpointing": True}
-    if row != "trl-fast":
-        return {}
+    if not row.startswith(("trl-fast", "trl-liger")):
+        return SIMPLE_ROWS.get(row, {})
     cuda = torch.cuda.is_available()
     # One pair at a time pads least, and a CPU gains nothing from larger batches or from rounded widths.
     batch_size = fast_batch_size or (step_size if cuda else 1)
     return {
         "activation_checkpointing": False,
+        "use_liger_kernel": row == "trl-liger",
         "per_device_train_batch_size": batch_size,
         "per_device_eval_batch_size": batch_size,
         "gradient_accumulation_steps": step_size // batch_size,
@@ -125,7 +132,7 @@ def measure(options: argparse.Namespace) -> None:
 
     def report(**figures: Any) -> None:
         peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        figures.update(seconds=time.perf_counter() - start, peak=peak, pairs=len(data))
+        figures.update(seconds=time.perf_counter() - start, set_up=set_up, peak=peak, pairs=len(data))
         if figures["losses"] and options.task in ("train", "evaluate"):
             from arithmetic import matmul_rate, operations
 
@@ -139,7 +146,7 @@ def measure(options: argparse.Namespace) -> None:
         report(losses=None)
         os._exit(0)
 
-    start = time.perf_counter()
+    start, set_up = time.perf_counter(), 0.0
     if options.task == "score" and row.startswith("ours"):
         shared = {"max_length": options.max_length, "ref_store": settings["ref_store"]}
         data = package.score_pairs(
@@ -162,6 +169,7 @@ def measure(options: argparse.Namespace) -> None:
     timer.start()
     data = trainer.train_dataset
     if job != "prepare":
+        set_up, start = time.perf_counter() - start, time.perf_counter()
         with profiled(options.profile):
             getattr(trainer, job)()
     timer.cancel()
@@ -179,6 +187,13 @@ def launch(arguments: list[str], file: str, row: str, scratch: str, processes: i
     return ranks[0] | {"peak": max(rank["peak"] for rank in ranks), "whole": seconds - ranks[0]["aside"]}
 
 
+def median_of(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """The run of median time, with the range of all."""
+    runs = sorted(runs, key=lambda run: run["seconds"])
+    middle = runs[(len(runs) - 1) // 2] | {"range": [runs[0]["seconds"], runs[-1]["seconds"]]}
+    return middle | {name: statistics.median(run[name] for run in runs) for name in ("seconds", "set_up")}
+
+
 def comparisons(results: dict[str, dict[str, Any]]) -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
     finished = [row for row in results if row.startswith("ours") and results[row]["losses"] is not None]
     stock = [row for row in results if row.startswith("trl")]
@@ -187,11 +202,14 @@ def comparisons(results: dict[str, dict[str, Any]]) -> dict[str, tuple[dict[str,
 
 def table(results: dict[str, dict[str, Any]]) -> str:
     """Figures, then each of our rows against each TRL row. A row that was stopped gives bounds."""
-    lines = [f"{'':40}{'seconds':>10}{'pairs/s':>10}{'peak GB':>10}{'GFLOP/s':>10}{'share':>10}"]
+    lines = [
+        f"{'':40}{'seconds':>10}{'range':>14}{'set-up':>10}{'pairs/s':>10}{'peak GB':>10}{'GFLOP/s':>10}{'share':>10}"
+    ]
     for row, result in results.items():
         more, less = ("", "") if result["losses"] is not None else (">", "<")
         seconds, peak = result["seconds"], result["peak"] / 1e9
-        cells = f"{more}{seconds:.1f}", f"{less}{result['pairs'] / seconds:.3f}", f"{more}{peak:.2f}"
+        cells = f"{more}{seconds:.1f}", "{:.1f}-{:.1f}".format(*result["range"]).rjust(14), f"{result['set_up']:.1f}"
+        cells += f"{less}{result['pairs'] / seconds:.3f}", f"{more}{peak:.2f}"
         rate = f"{result['rate'] / 1e9:.0f}" if "rate" in result else ""
         share = f"{result['operations'] / result['rate'] / seconds:.0%}" if "operations" in result else ""
         lines.append(f"{ROWS[row]:40}" + "".join(f"{cell:>10}" for cell in (*cells, rate, share)))
@@ -200,6 +218,7 @@ def table(results: dict[str, dict[str, Any]]) -> str:
         more, less, gap = ">", "<", "-"
         if trl["losses"] is not None:
             more = less = ""
+        if trl["losses"] is not None and "grouped" not in name:  # Its steps hold other rows.
             gap = f"{max((abs(a - b) for a, b in zip(ours['losses'], trl['losses'], strict=True)), default=0):.1e}"
         cells = f"{more}{trl['seconds'] / ours['seconds']:.2f}x", f"{less}{ours['peak'] / trl['peak']:.0%}", gap
         lines.append(f"{name:40}" + "".join(f"{cell:>10}" for cell in cells))
@@ -221,7 +240,8 @@ def main() -> None:
     parser.add_argument("model", help="a Hub id or a folder")
     parser.add_argument("data", nargs="+", help="JSON Lines files in TRL's layout, gzipped or not")
     parser.add_argument("--task", choices=["train", "evaluate", "score", "prepare"], default="train")
-    parser.add_argument("--pairs", type=int, default=16)
+    parser.add_argument("--pairs", type=int, default=32, help="by default four steps")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--skip", type=int, default=0, help="rows to pass over at the start of the file")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--accumulation", type=int, default=1, help="batches in an optimizer step")
@@ -234,7 +254,7 @@ def main() -> None:
     parser.add_argument("--from-config", metavar="DTYPE", help="use random weights of this dtype, such as float32")
     parser.add_argument("--images", action="store_true", help="give each row a random image, for a vision model")
     parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="*", choices=ROWS, default=["trl", "trl-fast", "ours", "ours-warm"])
     parser.add_argument("--time-limit", type=float, default=900, help="seconds after which a row is stopped")
     parser.add_argument("--results", type=Path, help="a JSON file that keeps the figures; its other rows are shown too")
     parser.add_argument("--profile", type=Path, help="a text file for the operations that take the most time")
@@ -255,16 +275,20 @@ def main() -> None:
     for file in options.data:
         name = Path(file).name.partition(".")[0]
         rows = results.setdefault(name, {})
-        with tempfile.TemporaryDirectory() as scratch:
-            for row in (row for row in ROWS if row in options.rows):
-                print(f"Running {name}: {ROWS[row]}", file=sys.stderr, flush=True)
-                try:
-                    rows[row] = launch(sys.argv[1:], file, row, scratch, options.processes)
-                except ChildProcessError as error:  # One row may run out of memory, and the others still count.
-                    failures.append(f"{name}: {error}")
-                    rows.pop(row, None)
-                if options.results:
-                    options.results.write_text(json.dumps(results))
+        runs: dict[str, list[dict[str, Any]]] = {row: [] for row in ROWS if row in options.rows}
+        for _ in range(options.repeats):
+            with tempfile.TemporaryDirectory() as scratch:
+                for row in list(runs):
+                    print(f"Running {name}: {ROWS[row]}", file=sys.stderr, flush=True)
+                    try:
+                        runs[row].append(launch(sys.argv[1:], file, row, scratch, options.processes))
+                        rows[row] = median_of(runs[row])
+                    except ChildProcessError as error:  # One row may run out of memory, and the others still count.
+                        failures.append(f"{name}: {error}")
+                        del runs[row]
+                        rows.pop(row, None)
+                    if options.results:
+                        options.results.write_text(json.dumps(results))
         print(f"\n{name}\n{table({row: rows[row] for row in ROWS if row in rows})}", flush=True)
     if len(results) > 1:
         print(means(list(results.values())))

@@ -90,7 +90,7 @@ def test_a_head_that_cannot_be_compiled_is_passed_over(gpu, monkeypatch, caplog)
 
 def test_flash_stays_on_when_the_first_call_is_under_inference_mode(gpu, flash_calls):
     with torch.inference_mode():
-        assert kernels.settle(DEVICE, torch.bfloat16, 8).attention.flash
+        assert kernels.settle(DEVICE, torch.bfloat16, 8).tree.flash
     trainer = tiny.build(bf16=True)
     with torch.inference_mode():
         trainer.concatenated_forward(trainer.model, trainer.data_collator(list(trainer.train_dataset)))

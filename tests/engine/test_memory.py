@@ -65,8 +65,8 @@ def test_gradients_are_pending_on_the_device_of_their_weights():
 
 def test_smaller_packs_come_before_recomputation():
     capacities = np.array([500, 3000, 50_000])
-    assert training_budget(capacities, CUDA[0], False, False) == Budget(3000, 3000, (500, 3000))
-    assert training_budget(capacities, CUDA[0], True, False) == Budget(16_384, 50_000, (0, 0))
+    assert training_budget(capacities, CUDA[0], False, False) == Budget(3000, 3000, (500, 3000), most=50_000)
+    assert training_budget(capacities, CUDA[0], True, False) == Budget(16_384, 50_000, (0, 0), most=50_000)
     assert training_budget(capacities, CUDA[0], True, True).target == 50_000
     assert [Budget(0, 0, (500, 3000)).recomputed(tokens) for tokens in (500, 501, 3001)] == [0, 1, 2]
 

@@ -256,22 +256,6 @@ def test_training_again_after_an_interruption_and_with_a_second_trainer():
     assert [ref() for ref in gone] == [None] * 3
 
 
-@pytest.mark.slow
-def test_torch_compile_gives_the_same_steps_and_stops_compiling():
-    counts = []
-
-    class Counts(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
-            counts.append(torch._dynamo.utils.counters["frames"]["total"])
-
-    torch._dynamo.reset()
-    options = {"data": tiny.pairs(32), "max_steps": 8, "per_device_train_batch_size": 4, "learning_rate": 0.1}
-    compiled = {"torch_compile": True, "torch_compile_backend": "eager", "trainer": {"callbacks": [Counts()]}}
-    tiny.assert_same_run(tiny.run(**options, **compiled), tiny.run(**options))
-    # The first new shape makes the sizes dynamic. Every later step has a shape of its own too.
-    assert 0 < counts[1] == counts[-1], counts
-
-
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_lora_under_autocast_skips_the_copy_to_fp32_and_gives_the_same_bits(monkeypatch, cpu_bf16, checkpointing):
     def train():

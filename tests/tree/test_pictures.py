@@ -77,10 +77,15 @@ def test_reference_scores_are_stored_under_the_pixels(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llava", "qwen3_vl"])
-def test_an_image_that_is_cut_is_an_error(name):
-    models, extra = common(name)
+def test_rows_that_fill_max_length_are_dropped_as_text_rows_are(caplog, name):
+    (policy, reference, data), extra = common(name)
+    options = {"trainer": extra, "max_length": 27, "per_device_eval_batch_size": 1}  # It cuts into row 3's image.
+    kept = tiny.build(policy, reference, data, **options).score(data)["row"][:]
+    assert {0, 5} <= set(kept) and 3 not in kept and "rows [3] give no score" in caplog.text
+    expected = tiny.run(policy, reference, data.select(kept), stock=True, **options)
+    tiny.assert_same_run(tiny.run(policy, reference, data, **options), expected)
     with pytest.raises(ValueError, match="`max_length` cuts into an image"):
-        tiny.run(*models, trainer=extra, max_length=9)
+        tiny.run(policy, reference, data, trainer=extra, max_length=9)
 
 
 def test_pixels_that_the_tree_does_not_know_stay_as_collated(caplog):

@@ -45,15 +45,18 @@ def without_flash_attention(model: PreTrainedModel) -> Iterator[None]:
         yield
 
 
-def hold_through_backward(hidden: Tensor, name: str, configs: Sequence[PreTrainedConfig]) -> None:
-    """Checkpointed layers run again in the backward pass, long after the forward pass has switched back."""
+def hold_through_backward(hidden: Tensor, name: str, configs: Sequence[PreTrainedConfig], needed: object) -> None:
+    """Checkpointed layers run again in the backward pass, long after the forward pass has switched back.
+
+    `needed` lives as long as that pass can still come.
+    """
     own = [attention_of(config) for config in configs]
 
     def switch_to(names: Sequence[str | None]) -> None:
         for config, each in zip(configs, names, strict=True):
             setattr(config, SETTING, each)
 
-    def at_start(_: Tensor) -> None:
+    def at_start(_: Tensor, __: object = needed) -> None:
         def at_end() -> None:
             undo()
 

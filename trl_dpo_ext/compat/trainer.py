@@ -47,7 +47,8 @@ class OpenTrainer(Trainer):
         """Those that the collator needs beside TRL's."""
         raise NotImplementedError
 
-    def _rows_for_sampler(self, dataset: Rows | None) -> Rows | None:
+    def _train_sampler(self, build: Callable[[Rows | None], Sampler | None], dataset: Rows | None) -> Sampler | None:
+        """`build` makes Trainer's own, for a dataset."""
         raise NotImplementedError
 
     def _row_loader(self, dataset: Rows) -> DataLoader:
@@ -102,7 +103,7 @@ class OpenTrainer(Trainer):
         self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *self._own_columns()]))
 
     def _get_train_sampler(self, train_dataset: Rows | None = None) -> Sampler | None:
-        return super()._get_train_sampler(self._rows_for_sampler(train_dataset))
+        return self._train_sampler(super()._get_train_sampler, train_dataset)
 
     def _get_dataloader(
         self,

@@ -29,6 +29,7 @@ class Facts(NamedTuple):
     chosen_longer: int
     tokens: int
     distinct: int
+    prompt_tokens: int
     empty: int = 0
     shifted: int = 0
     no_prompt: int = 0
@@ -55,6 +56,7 @@ def facts_of(
         chosen_longer=sum(answer_lengths[c] > answer_lengths[r] for c, r in group.pairs),
         tokens=sum(len(group.sequences[c]) + len(group.sequences[r]) for c, r in group.pairs),
         distinct=group.distinct,
+        prompt_tokens=min(prompt_length, group.longest),
     )
 
 
@@ -95,6 +97,12 @@ class DataCheck:
             seen = trained_on.facts["prompt"][trained_on.kept]
             flags["with a prompt that is also in the training data"] = kept & np.isin(facts["prompt"], seen)
         return {finding: np.flatnonzero(rows) for finding, rows in flags.items()}
+
+    def saving_by_prompt(self) -> float:
+        """The share of the tree's tokens that are prompts of earlier rows."""
+        facts = self.facts[self.kept]
+        firsts = np.unique(facts["prompt"], return_index=True)[1]
+        return float((facts["prompt_tokens"].sum() - facts["prompt_tokens"][firsts].sum()) / facts["distinct"].sum())
 
     def text(self, trained_on: "DataCheck | None" = None, row_numbers: int = 0, shares: bool = True) -> str:
         """`shares` is whether training shares prefixes."""

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from trl.trainer.dpo_trainer import DataCollatorForPreference, DataCollatorForVisionPreference
 
+from ..notices import notify
 from ..types import Batch, Collator, Group, Pack
 from .groups import FILLER_ROW, ROW, filler_group, group_from_row, hash_tokens
+from .image_rows import with_image_list
 from .images import has_one_image_a_line
 from .pictures import ImageTokens, attach_pictures
 from .turns import Cell
@@ -97,12 +99,21 @@ class PackCollator:
 
     collator: Collator
     images: ImageTokens | None = None  # If rows with images can go on the tree.
+    training: bool = False
 
     def __call__(self, rows: list[dict[str, Cell]]) -> Batch:
         batch = self._collate(rows)
         for group in batch["pack"].groups:
-            group.filler = group.row == FILLER_ROW
+            group.filler = group.filler or group.row == FILLER_ROW
         return batch
+
+    def _drop_rows_without_room(self, groups: Sequence[Group]) -> None:
+        """Text rows like these go when they are tokenized. An image's tokens are known only now."""
+        full = [group for group in groups if not all(map(len, group.scored))]
+        if full:
+            notify(f"rows {[group.row for group in full]} give no score, as images and prompt fill `max_length`.")
+        for group in [] if self.training and len(full) == len(groups) else full:  # A step needs a row to run.
+            group.filler = True
 
     def _collate(self, rows: list[dict[str, Cell]]) -> Batch:
         stock: Any = self.collator
@@ -113,12 +124,15 @@ class PackCollator:
             return {**pad_groups(groups, stock.pad_token_id, stock.pad_to_multiple_of), **scores, "pack": Pack(groups)}
         if "completions_ids" in rows[0]:
             raise ValueError("A custom `data_collator` takes pairs. Remove it, or write the ranked rows out as pairs.")
+        vision = stock.__class__ is DataCollatorForVisionPreference
+        rows = list(map(with_image_list, rows)) if vision else rows
         batch = self.collator([{key: value for key, value in row.items() if key not in OWN_COLUMNS} for row in rows])
         pack = pack_from_tensors(batch)
         if len(pack.groups) == len(rows):
             for group, row in zip(pack.groups, rows, strict=True):
                 group.row = int(row.get(ROW, -1))
-        vision = stock.__class__ is DataCollatorForVisionPreference
+        if vision:
+            self._drop_rows_without_room(pack.groups)
         if vision and self.images and attach_pictures(pack.groups, rows, dict(batch), self.images):
             return {**batch, "pack": Pack(pack.groups)}
         separable = vision and has_one_image_a_line(rows, batch)

@@ -21,7 +21,7 @@ def _entries(batch: Batch, key: str) -> list[int]:
 
 
 def has_one_image_a_line(rows: Sequence[Row], batch: Batch) -> bool:
-    return all("image" in row or len(row["images"]) == 1 for row in rows) and all(
+    return all(len(row["images"]) == 1 for row in rows) and all(
         key in BY_TOKEN | BY_IMAGE and isinstance(value, Tensor) and len(value) == sum(_entries(batch, key))
         for key, value in batch.items()
     )

@@ -62,7 +62,7 @@ def _places(group: Group, images: list[Batch], kind: ImageTokens) -> list[np.nda
 
 def attach_pictures(groups: Sequence[Group], rows: Sequence[Row], batch: Batch, kind: ImageTokens) -> bool:
     """`batch` is from TRL's vision collator. False, with nothing changed, if it holds more than groups then would."""
-    counts = [1 if "image" in row else len(row["images"]) for row in rows]
+    counts = [len(row["images"]) for row in rows]
     images = _pixels_by_image(batch, 2 * sum(counts))  # The chosen lines' images, and the same again.
     is_image, attended = batch["input_ids"] == kind.token, batch["attention_mask"].bool()
     marks_agree = all(
@@ -71,10 +71,10 @@ def attach_pictures(groups: Sequence[Group], rows: Sequence[Row], batch: Batch, 
     if images is None or not marks_agree or (kind.see_each_other and MARKS[0] not in batch):
         return False
     by_row = [images[end - count : end] for count, end in zip(counts, np.cumsum(counts), strict=True)]
-    places = [_places(group, own, kind) for group, own in zip(groups, by_row, strict=True)]
+    places = [[] if group.filler else _places(group, own, kind) for group, own in zip(groups, by_row, strict=True)]
     if None in places:
         return False
     for group, own, where in zip(groups, by_row, places, strict=True):
-        group.pictures = [_picture(tensors, at) for tensors, at in zip(own, where or [], strict=True)]
+        group.pictures = [_picture(tensors, at) for tensors, at in zip(own, where or [], strict=not group.filler)]
         group.storable = True
     return True

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ..models.families import logit_transform
 from ..tree.build import Targets
-from ..tree.tensors import gather, on_device
+from ..tree.tensors import on_device
 from ..types import Pack
 from .logits import TokenScores, chunked_scores, triton_scores
 from .pairs import PairLogps, sum_pairs
@@ -26,12 +26,12 @@ class LanguageHead:
     def token_scores(
         self, model: PreTrainedModel, hidden: Tensor, targets: Targets, details: bool
     ) -> dict[str, Tensor]:
-        """`hidden` has a row for each node. Call this inside the model's forward pass."""
+        """`hidden` has a row for each target. Call this inside the model's forward pass."""
         layer = model.get_output_embeddings()
         with align_module_device(layer):
             # Read on every call: that is how ZeRO-3 knows to gather them.
             weight, bias = (x.full_tensor() if isinstance(x, DTensor) else x for x in (layer.weight, layer.bias))
-            rows = gather(hidden, on_device(targets.nodes, hidden.device)).to(weight.device)
+            rows = hidden.to(weight.device)
             tokens = on_device(targets.tokens, weight.device)
             # A device map may leave the head on the CPU.
             score = triton_scores if weight.device.type == self.triton_on else chunked_scores

@@ -1,5 +1,7 @@
 """The two ways to lay a pack out for a model: as one prefix tree, or as padded lines."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,8 +20,9 @@ from ..tree.guard import require_every_layer
 from ..tree.index import TreeIndex, TreeKernels
 from ..tree.mixers import make_tree_aware
 from ..tree.pictures import TreePictures, grid_positions, keyed_sequences
-from ..tree.tensors import on_device
+from ..tree.tensors import gather, on_device
 from ..types import Batch, Pack
+from .fusing import Fuser
 
 
 class Layout:
@@ -32,6 +35,13 @@ class Layout:
     def run(self, model: PreTrainedModel, inputs: Batch) -> MoeModelOutputWithPast:
         """Everything before the head. `inputs` are the layout's own, as the model's wrappers have handed them on."""
         return backbone(model)(**inputs)
+
+    def at_targets(self, model: PreTrainedModel, inputs: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The last hidden state before each target, and the router logits if they were asked for."""
+        output = self.run(model, inputs)
+        # Prompt tuning puts virtual tokens before the real ones.
+        hidden = output["last_hidden_state"][:, -self.inputs["input_ids"].size(1) :].flatten(0, 1)
+        return gather(hidden, on_device(self.targets.nodes, hidden.device)), output.get("router_logits") or ()
 
 
 class PaddedLayout(Layout):
@@ -64,7 +74,14 @@ class TreeLayout(Layout):
     """One line, in which a prefix that several sequences share stands once."""
 
     def __init__(
-        self, model: Module, pack: Pack, kernels: TreeKernels, device: torch.device, every_token: bool, share: bool
+        self,
+        model: Module,
+        pack: Pack,
+        kernels: TreeKernels,
+        device: torch.device,
+        every_token: bool,
+        share: bool,
+        fuser: Fuser | None,
     ) -> None:
         """The last scored token of a sequence predicts nothing, so it is left out unless `every_token` is needed."""
         sequences = keyed_sequences(pack.groups)
@@ -74,6 +91,7 @@ class TreeLayout(Layout):
         self.targets = find_targets(sequences, scored, tree.paths)
         self.counts = np.bincount(np.concatenate(tree.paths))
         self.index = TreeIndex(tree, kernels, share)
+        self.fuser = fuser
         self.pictures = TreePictures.of(pack.groups, tree)
         inputs: Batch = {"input_ids": tree.tokens[None], "position_ids": tree.positions[None]}
         if self.pictures.shown:
@@ -92,8 +110,9 @@ class TreeLayout(Layout):
         if family_of(model).mixers:
             make_tree_aware(decoder(model))
         self.index.windows, configs = untold_windows(model), text_configs(model)
-        with attending_with(NAME, configs):
+        fused = self.fuser.applied_to(decoder(model), len(self.counts)) if self.fuser else nullcontext()
+        with attending_with(NAME, configs), fused:
             output = super().run(model, inputs | {"tree_index": self.index})
         require_every_layer(self.index, model)
-        hold_through_backward(output["last_hidden_state"], NAME, configs)
+        hold_through_backward(output["last_hidden_state"], NAME, configs, self.index)
         return output

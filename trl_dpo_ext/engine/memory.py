@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import psutil
@@ -22,6 +22,7 @@ SCORING_TARGET, SCORING_LIMIT = 4096, 8192
 # What the system calls free may be more than a container is allowed, and a CPU gains nothing from large packs.
 CPU_ROOM = 4 << 30
 SAFETY = 0.85  # The rest is for the allocator's gaps, and for what kernels take while they run.
+SMALLEST_PART = 1024  # Tokens. A smaller row is not split for lack of memory, which would gain little.
 HEAD_TILE = 4096 * 32_768  # The most logits that either head holds at once.
 
 
@@ -108,7 +109,9 @@ def training_budget(capacities: np.ndarray, device: torch.device, recompute_all:
     recomputed = len(capacities) - 1 if recompute_all or not len(enough) else enough[0]
     limit = min(int(capacities[recomputed]), 8 * target)
     allowed = [0] * recomputed if recompute_all else capacities[:-1].tolist()
-    return Budget(limit if fewest_packs else min(target, limit), limit, tuple(allowed))
+    budget = Budget(limit if fewest_packs else min(target, limit), limit, tuple(allowed))
+    # A row in parts is computed twice, so that is only for a model that may recompute.
+    return replace(budget, most=max(int(capacities[-1]), SMALLEST_PART)) if len(capacities) > 1 else budget
 
 
 def key_cost(costs: Iterable[np.ndarray]) -> float:

@@ -26,9 +26,10 @@ class Budget:
     """Pack sizes, in tokens."""
 
     target: int  # Larger packs are no faster.
-    limit: int  # Larger packs may not fit. A single group is never split, so it can exceed this.
+    limit: int  # Larger packs may not fit. One group can exceed this, and then recomputes more layers.
     capacities: tuple[int, ...] = ()  # What fits when no layer is recomputed, one layer, and so on up to all but one.
     tree: bool = True
+    most: int = 32_768  # What fits with every layer recomputed. A larger group runs in parts.
     shares: bool = True  # False if the tree holds every sequence whole.
     per_sequence: int = 0  # The tokens that scans run twice, or pad.
     multiple: int = 1  # Of a padded pack's width.
@@ -42,10 +43,13 @@ class Budget:
     def at_length(self, longest: int) -> "Budget":
         growth = 1 + self.key_cost * longest
         capacities = tuple(int(fits / growth) for fits in self.capacities)
-        return replace(self, capacities=capacities).capped(int(self.limit / growth))
+        return replace(self, capacities=capacities, most=int(self.most / growth))._at_most(int(self.limit / growth))
 
     def capped(self, tokens: int | None) -> "Budget":
-        return self if tokens is None else replace(self, target=min(self.target, tokens), limit=min(self.limit, tokens))
+        return self if tokens is None else replace(self._at_most(tokens), most=min(self.most, tokens))
+
+    def _at_most(self, tokens: int) -> "Budget":
+        return replace(self, target=min(self.target, tokens), limit=min(self.limit, tokens))
 
 
 class Plan(NamedTuple):
@@ -54,8 +58,10 @@ class Plan(NamedTuple):
     tokens: int
 
 
-def cost(group: Group) -> float:
-    return group.distinct * (1 + group.longest / ATTENTION_PARITY)
+def cost(groups: Sequence[Group]) -> float:
+    """The time that they take as one tree, in tokens."""
+    tokens = groups[0].distinct if len(groups) == 1 else distinct_tokens([s for g in groups for s in g.sequences])
+    return tokens * (1 + max(group.longest for group in groups) / ATTENTION_PARITY)
 
 
 def size(groups: Sequence[Group], budget: Budget) -> int:
@@ -77,15 +83,35 @@ def _gathered(groups: Sequence[Group]) -> int:
     return sum(len(tokens) for group in groups for tokens in group.sequences) // 10
 
 
-def spread(groups: Sequence[Group], ranks: int) -> list[list[Group]]:
+def _kin(groups: Sequence[Group], most: float) -> list[list[Group]]:
+    """Groups with one prompt, which cost less on one rank, in sets that cost at most so much."""
+    by_prompt: dict[int, list[list[Group]]] = {}
+    for group in groups:
+        sets = by_prompt.setdefault(group.prompt_id or id(group), [[]])
+        if sets[-1] and cost([*sets[-1], group]) > most:
+            sets.append([])
+        sets[-1].append(group)
+    return [each for sets in by_prompt.values() for each in sets]
+
+
+def _dealt(sets: Sequence[list[Group]], ranks: int) -> list[list[Group]]:
     """Costliest first, each to the rank with the least work so far."""
     shares: list[list[Group]] = [[] for _ in range(ranks)]
     loads = [(0.0, rank) for rank in range(ranks)]
-    for group in sorted(groups, key=cost, reverse=True):
+    for groups in sorted(sets, key=cost, reverse=True):
         load, rank = loads[0]
-        shares[rank].append(group)
-        heapq.heapreplace(loads, (load + cost(group), rank))
+        shares[rank] += groups
+        heapq.heapreplace(loads, (load + cost(groups), rank))
     return shares
+
+
+def spread(groups: Sequence[Group], ranks: int) -> list[list[Group]]:
+    """Row by row, or prompt by prompt if that leaves the busiest rank less to do."""
+    by_row = _dealt([[group] for group in groups], ranks)
+    if ranks == 1 or len({group.prompt_id for group in groups}) == len(groups):
+        return by_row
+    by_prompt = _dealt(_kin(groups, cost(groups) / ranks), ranks)
+    return min(by_row, by_prompt, key=lambda shares: max(cost(share) for share in shares if share))
 
 
 def cut_trees(groups: Sequence[Group], budget: Budget) -> list[list[Group]]:
@@ -133,7 +159,7 @@ def _separated(batch: Pack, budget: Budget) -> list[Pack]:
 
 def _split_up_to(packs: list[list[Group]], count: int) -> list[list[Group]]:
     """Ranks must make the same number of passes, and smaller packs are better than idle ones."""
-    packs = sorted(packs, key=lambda pack: sum(map(cost, pack)), reverse=True)
+    packs = sorted(packs, key=lambda pack: sum(cost([group]) for group in pack), reverse=True)
     divisible = next((pack for pack in packs if len(pack) > 1), None)
     if len(packs) >= count or divisible is None:
         return packs
@@ -212,7 +238,7 @@ def plan(batches: Sequence[Pack], ranks: Ranks, budget: Budget, keep_batches: bo
         _run_the_tower_in_all(packs, ranks, [group for batch in batches for group in batch.groups])
     mean_chosen_length = sum(group.mean_chosen_length for group in counted) / len(counted)
     for slot, pack in enumerate(packs):
-        pack.mean_chosen_length = mean_chosen_length
+        pack.mean_chosen_length, pack.most = mean_chosen_length, budget.most
         # Recomputation gathers sharded weights again, so all ranks recompute the same layers.
         sizes = [size(own[slot], budget) for own in everyone if slot < len(own)]
         pack.recomputed = budget.recomputed(max(sizes))

@@ -51,7 +51,6 @@ def read_plans(loader: Iterable[Batch], ranks: Ranks, budget: Budget, keep_batch
             window.append(batch)
             if batch.as_collated or sum(pack.rows for pack in window) >= WINDOW:
                 break
-        planned = plan(window, ranks, budget, keep_batches)
-        if not planned.rows:
+        if not any(ranks.gather(bool(window))):
             return
-        yield planned
+        yield plan(window, ranks, budget, keep_batches)

@@ -11,17 +11,19 @@ from transformers import PreTrainedModel
 from ..compat.patch import attributes, evaluating
 from ..compat.wrappers import language_model
 from ..data.collate import pad_groups
-from ..models.families import family_of, has_proven_head, is_listed
+from ..models.families import family_of, has_proven_head, why_no_tree
 from ..notices import notify
 from ..tree.index import TreeKernels
 from ..tree.tensors import on_device
 from ..types import Batch, Group, Pack
+from .fusing import Fuser
 from .head import LanguageHead
 from .layouts import Layout, PaddedLayout, TreeLayout
 from .memory import is_out_of_memory
 from .pairs import PairLogps
 from .precision import Precision
 from .routing import router_load
+from .splitting import SplitLayout, parts_of
 from .wide import plain
 
 
@@ -35,6 +37,7 @@ class Scorer:
     head: LanguageHead = LanguageHead()
     kernels: TreeKernels = TreeKernels()
     noisy: bool = False  # In training, dropout is on. Each sequence must draw its own, so none shares its prefix then.
+    fuser: Fuser | None = None
     pad_to_multiple_of: int | None = None
     router_load: bool = False  # Also count the tokens that go to each expert.
     sharded: bool = False  # Then each call of a module is a call among all ranks.
@@ -58,10 +61,17 @@ class Scorer:
 
     def lay_out(self, model: Module, pack: Pack) -> Layout:
         if self.tree and not pack.as_collated:
-            share = not (self.noisy and language_model(model).training)
-            return TreeLayout(model, pack, self.kernels, self.device, every_token=self.router_load, share=share)
+            # Sharded ranks must make the same calls, and the router's balance is over a whole pass.
+            parts = [pack] if self.sharded or self.router_load else parts_of(pack)
+            trees = [self._tree_of(model, part) for part in parts]
+            return SplitLayout(trees) if len(trees) > 1 else trees[0]
         batch = pack.tensors or pad_groups(pack.groups, self.pad_token_id, self.pad_to_multiple_of)
         return PaddedLayout(pack, batch, self.device)
+
+    def _tree_of(self, model: Module, pack: Pack) -> Layout:
+        share = not (self.noisy and language_model(model).training)
+        fuser = None if self.precision.wide else self.fuser  # The compiler does not follow marked tensors.
+        return TreeLayout(model, pack, self.kernels, self.device, self.router_load, share, fuser)
 
     def _score(self, model: Module, pack: Pack, details: bool) -> PairLogps:
         self._check_head(model)
@@ -84,19 +94,17 @@ class Scorer:
     ) -> dict[str, Tensor]:
         inputs = {key: value for key, value in inputs.items() if value is not None} | {"use_cache": False}
         with self.precision.applied_to(base):
-            output = layout.run(base, inputs)
-            # Prompt tuning puts virtual tokens before the real ones.
-            hidden = output["last_hidden_state"][:, -layout.inputs["input_ids"].size(1) :].flatten(0, 1)
+            hidden, router_logits = layout.at_targets(base, inputs)
             result = self.head.token_scores(base, hidden, layout.targets, details)
-        if inputs.get("output_router_logits") and output.router_logits:
+        if inputs.get("output_router_logits") and router_logits:
             counts, top_k = on_device(layout.counts, self.device), base.config.get_text_config().num_experts_per_tok
-            result["router_load"] = router_load(output.router_logits, counts.float(), top_k)
+            result["router_load"] = router_load(router_logits, counts.float(), top_k)
         return {name: plain(values) for name, values in result.items()}
 
     def widened(self, model: Module) -> "Scorer":
         """The same in fp32; or this one, if the model has kernels that take only half precision."""
         wide = replace(self, precision=self.precision.widened())
-        if is_listed(model) and not (family_of(model).mixers or getattr(language_model(model), "is_quantized", False)):
+        if not (why_no_tree(model) or family_of(model).mixers or getattr(language_model(model), "is_quantized", False)):
             return wide
         with torch.no_grad(), evaluating(model):
             expected = self(model, _sample_pack(), details=False).chosen_logps

@@ -136,6 +136,10 @@ def why_config_is_padded(config: PreTrainedConfig) -> str | None:
     return None
 
 
+def why_images_are_padded(config: PreTrainedConfig) -> str | None:
+    return None if _family(config).images else "the data has images, and the tree is not proven for this model's"
+
+
 def why_no_tree(model: Module) -> str | None:
     """Why sharing prefixes would not be exact for this model, or None if it is."""
     config = text_config(model)

@@ -75,6 +75,7 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
             self._reference.forward = self._logps_of_pack
         note_idle_options(args, self._scorer.tree, padding)
         self.precompute_ref_logps, self.train_dataset = args.precompute_ref_log_probs, train_dataset
+        self._parts.preparer.check_order(train_dataset)
         self._map_datasets(self._prepared)
         # An adapter's reference runs on the policy, which cannot run sharded before training has set it up.
         if not self._scorer.sharded or isinstance(self._reference.source, SeparateModel):

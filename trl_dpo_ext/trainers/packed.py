@@ -12,7 +12,7 @@ import trl
 from datasets import Dataset, IterableDataset
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 from tqdm.auto import tqdm
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
@@ -39,7 +39,7 @@ from . import evaluation, updates
 from .monitor import Monitor
 from .parts import Parts
 from .planner import explaining_lack_of_memory
-from .rows import numbered, with_lengths
+from .rows import numbered, prompt_sampler, with_lengths
 from .step import Step
 
 
@@ -207,11 +207,13 @@ class PackedTrainer(OpenTrainer):
     def _own_columns(self) -> list[str]:
         return self._parts.preparer.own_columns
 
-    def _rows_for_sampler(self, dataset: Rows | None) -> Rows | None:
-        return with_lengths(self.train_dataset, self.args) or dataset
+    def _train_sampler(self, build: Callable[[Rows | None], Sampler | None], dataset: Rows | None) -> Sampler | None:
+        if self.args.train_sampling_strategy == "group_by_prompt":
+            return prompt_sampler(self.train_dataset, self.args)
+        return build(with_lengths(self.train_dataset, self.args) or dataset)
 
     def _train_loader(self, build: Callable[[], DataLoader]) -> DataLoader:
-        with attributes(self, data_collator=PackCollator(self.data_collator, self._parts.images)):
+        with attributes(self, data_collator=PackCollator(self.data_collator, self._parts.images, training=True)):
             loader = build()
         mark_repeats(loader)
         return loader

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import trl
 from accelerate import Accelerator
+from accelerate.utils import TorchDynamoPlugin
 from torch.nn import Module
 
 from ..compat.trl import has_images
@@ -14,6 +15,7 @@ from ..data.pictures import ImageTokens
 from ..data.tokenize import tokenizer_of
 from ..engine.casts import RandomCasts
 from ..engine.choices import build_scorer, use_tree, why_shape_matters
+from ..engine.fusing import Fuser
 from ..engine.scorer import Scorer
 from ..models.adapters import starts_at_random
 from ..models.dropout import dropout_rates
@@ -130,9 +132,20 @@ def _scorer(trainer: trl.DPOTrainer, models: list[Module], padding: int | str | 
         # TRL's "auto" spares cuDNN new shapes. Anywhere else it would only add tokens.
         pad_to_multiple_of=None if padding == "auto" and args.device.type != "cuda" else args.pad_to_multiple_of,
         noisy=noisy,
+        fuser=_fuser(trainer) if tree and not noisy else None,
         router_load=trainer.aux_loss_enabled,
         sharded=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
     )
+
+
+def _fuser(trainer: trl.DPOTrainer) -> Fuser | None:
+    """It takes the place of accelerate's compiling of the whole model, except where ZeRO-3 hooks into every module."""
+    state = trainer.accelerator.state
+    plugin, zero = state.dynamo_plugin, state.deepspeed_plugin
+    if plugin.backend == "NO" or (zero is not None and zero.zero_stage == 3):
+        return None
+    state.dynamo_plugin = TorchDynamoPlugin(backend="no")
+    return Fuser(plugin.backend.value.lower(), plugin.mode)
 
 
 def _rules(args: trl.DPOConfig, subclass_sees_batches: bool, shape_matters: bool) -> Rules:

@@ -20,6 +20,7 @@ from ..engine.activations import LENGTHS, Activations, keeping, measure
 from ..engine.memory import Room, Sharding
 from ..engine.packing import Budget, Plan, plan
 from ..engine.scorer import Scorer
+from ..engine.splitting import parts_of
 from ..models.families import family_of, text_config
 from ..models.limits import vocabulary_size
 from ..notices import notify
@@ -172,7 +173,7 @@ class Planner:
         # The tree leaves out a sequence's last token, which predicts nothing.
         tokens = np.full(length + (tree and not self.scorer.router_load), vocabulary_size(self.model) // 2, np.int32)
         pack = Pack([Group([tokens], [np.arange(1, len(tokens))], [(0, 0)])])
-        scorer = replace(self.scorer, tree=tree, pad_to_multiple_of=None)
+        scorer = replace(self.scorer, tree=tree, pad_to_multiple_of=None, fuser=None)
         self.model.train()
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):  # noqa: SIM117
             with self.as_in_training():
@@ -189,8 +190,8 @@ class Planner:
         self._announced = line
 
 
-def _outline(planned: Plan) -> list[tuple[int, int]]:
-    return [(len(pack.groups), pack.recomputed) for pack in planned.packs]
+def _outline(planned: Plan) -> list[tuple[int, int, int]]:
+    return [(len(pack.groups), pack.recomputed, len(parts_of(pack))) for pack in planned.packs]
 
 
 @contextmanager

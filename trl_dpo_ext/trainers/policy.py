@@ -12,7 +12,7 @@ from ..compat.wrappers import language_model
 from ..config import option
 from ..models.adapters import as_peft, passes_a_cache, refuse_unknown_method
 from ..models.dropout import dropout_rates
-from ..models.families import family_of, refuse_encoder_decoder, text_config
+from ..models.families import refuse_encoder_decoder, text_config, why_images_are_padded
 from ..models.load import is_adapter, load_model, prepare_model, tokenizer_home
 from ..notices import notify
 from ..types import AdapterConfig, Options, Processor
@@ -92,8 +92,8 @@ def draws_noise(model: Module, args: trl.DPOConfig) -> bool:
 def why_padded_in_training(model: Module, args: trl.DPOConfig, has_images: bool) -> str | None:
     if not option(args, "prefix_tree"):
         return "`prefix_tree` is False"
-    if has_images and family_of(model).images is None:
-        return "the data has images, and the tree is not proven for this model's"
+    if has_images and (reason := why_images_are_padded(language_model(model).config)):
+        return reason
     if has_images and draws_noise(model, args):
         return "dropout is on, and each copy of an image must draw its own"
     if args.neftune_noise_alpha is not None:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import trl
 from datasets import Dataset
+from transformers import ProcessorMixin
 from trl.trainer.utils import global_then_local_main_first
 
 from ..data.check import DataCheck
 from ..data.collate import OWN_COLUMNS, REFERENCE_KEYS
 from ..data.groups import ROW
+from ..data.image_rows import refuse_images, require_image_layout
+from ..data.order import PromptSampler
 from ..data.prepare import Limits, first_row, prepare, token_counts
 from ..notices import notify
 from ..reference.precompute import why_not_the_reference, without_reference_columns
@@ -48,7 +51,17 @@ class Preparer:
         notify(f"the {name} dataset's own `ref_*_logps` columns are used as its reference scores.")
         return dataset
 
+    def check_order(self, train: Rows | None) -> None:
+        by_prompt = self.args.train_sampling_strategy == "group_by_prompt"
+        if by_prompt and train is not None and (self.has_images or not isinstance(train, Dataset)):
+            raise ValueError(
+                "'group_by_prompt' reorders a tokenized dataset, and cannot do so for a stream or for images. Put the "
+                "rows of each prompt together yourself, and use `train_sampling_strategy='sequential'`."
+            )
+
     def tokenized(self, dataset: Rows, name: str, processor: Processor, workers: int | None) -> Rows:
+        if isinstance(processor, ProcessorMixin):
+            refuse_images(first_row(dataset, name), name)
         with global_then_local_main_first():
             dataset, check = prepare(dataset, processor, self.limits, name, workers)
         if name == "score":
@@ -62,7 +75,8 @@ class Preparer:
 
 def numbered(dataset: Rows, name: str) -> Rows:
     """For rows with images, which TRL's collator tokenizes. Earlier numbers are wrong once rows were filtered."""
-    dataset = dataset.remove_columns(ROW) if ROW in first_row(dataset, name) else dataset
+    require_image_layout(dataset, first := first_row(dataset, name), name)
+    dataset = dataset.remove_columns(ROW) if ROW in first else dataset
     return dataset.add_column(ROW, np.arange(len(dataset))) if isinstance(dataset, Dataset) else dataset
 
 
@@ -81,6 +95,11 @@ def sample_for_trl(train: Rows | None, evaluation: Rows | dict[str, Rows] | None
     given = [] if train is None else [("train", train)]
     rows = [first_row(dataset, name) for name, dataset in given + named(evaluation)]
     return train if given else Dataset.from_list([dict.fromkeys(rows[0] if rows else ["prompt"])])
+
+
+def prompt_sampler(dataset: Dataset, args: trl.DPOConfig) -> PromptSampler:
+    step_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return PromptSampler(dataset, step_size, args.seed if args.data_seed is None else args.data_seed)
 
 
 def with_lengths(dataset: Rows | None, args: trl.DPOConfig) -> Dataset | None:

@@ -15,17 +15,14 @@ from transformers import AttentionInterface
 from ..compat.ops import efficient_attention
 from ..types import Options
 from .guard import REMEDY
-from .index import TreeIndex, TreeKernels
+from .index import PASSING, TreeIndex, TreeKernels
+from .opaque import over_tree
 from .tensors import gather
 
 NAME = "prefix_tree"
 # cuDNN builds a plan for each new shape, and every run has a new shape.
 BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 WIDEST_HEAD = 256  # That FlashAttention takes.
-# Models hand these on to attention, whose result does not depend on them.
-PASSING = frozenset(
-    {"position_ids", "use_cache", "return_dict", "output_router_logits", "output_hidden_states", "is_causal"}
-)
 
 
 def _one_per_query(x: Tensor, q: Tensor) -> Tensor:
@@ -142,7 +139,31 @@ def _refuse_the_unknown(module: torch.nn.Module, options: dict[str, object]) -> 
         raise RuntimeError(f"{given}, which the prefix tree cannot apply. {REMEDY}")
 
 
-@torch.compiler.disable
+def _attend(
+    index: TreeIndex,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    sinks: Tensor | None,
+    dropout: float,
+) -> Tensor:
+    index.calls["attention"] += 1
+    # Under autocast the rotary embedding leaves queries and keys in fp32, while values are in half precision.
+    dtype = torch.promote_types(value.dtype, torch.float32) if index.kernels.always_fp32 else value.dtype
+    q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
+    with torch.autocast(q.device.type, enabled=False):
+        if _has_one_call_kernel(q, index.kernels) and not (cap or dropout) and sinks is None:
+            output = attend_at_once(q, k, v, index, scale, window)
+        else:
+            output = attend_by_run(q, k, v, index, scale, window, cap, sinks, dropout)
+        if index.images:
+            output = _within_images(output, q, k, v, index, scale, window)
+    return output[None].to(value.dtype)
+
+
 def tree_attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -163,21 +184,11 @@ def tree_attention(
     if dropout and tree_index.shares:
         raise RuntimeError("A shared prefix cannot have attention dropout. Call `model.eval()` first.")
     _refuse_the_unknown(module, others | {"attention_mask": attention_mask})
-    tree_index.attended.add(module)
-    if tree_index.windows:
-        sliding_window = tree_index.windows[vars(module)["layer_idx"]]
-    # Under autocast the rotary embedding leaves queries and keys in fp32, while values are in half precision.
-    dtype = torch.promote_types(value.dtype, torch.float32) if tree_index.kernels.always_fp32 else value.dtype
-    q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
-    scale = q.size(-1) ** -0.5 if scaling is None else scaling
-    with torch.autocast(q.device.type, enabled=False):
-        if _has_one_call_kernel(q, tree_index.kernels) and not (softcap or dropout) and s_aux is None:
-            output = attend_at_once(q, k, v, tree_index, scale, sliding_window)
-        else:
-            output = attend_by_run(q, k, v, tree_index, scale, sliding_window, softcap, s_aux, dropout)
-        if tree_index.images:
-            output = _within_images(output, q, k, v, tree_index, scale, sliding_window)
-    return output[None].to(value.dtype), None
+    window = tree_index.windows[cast(int, module.layer_idx)] if tree_index.windows else sliding_window
+    scale = query.size(-1) ** -0.5 if scaling is None else scaling
+    shape = 1, query.size(2), query.size(1), value.size(-1)
+    settings = {"scale": scale, "window": window, "cap": softcap, "sinks": s_aux, "dropout": dropout}
+    return over_tree(_attend, tree_index, shape, value.dtype, query=query, key=key, value=value, **settings), None
 
 
 AttentionInterface.register(NAME, tree_attention)

@@ -15,7 +15,7 @@ def require_every_layer(index: TreeIndex, model: PreTrainedModel) -> None:
     """After a forward pass."""
     expected = Counter(kind for layer in layer_types(text_config(model)) for kind in LAYER_TYPES[layer])
     expected["convolution"] = len(convolutions(decoder(model)))
-    served = index.calls + Counter(attention=len(index.attended))
+    served = index.calls
     for kind in expected - served:
         raise RuntimeError(
             f"Only {served[kind]} of {expected[kind]} layers with {kind} used the prefix tree, so answers could see "

@@ -1,5 +1,6 @@
 """A tree as the layers of one pass need it."""
 
+import weakref
 from collections import Counter
 from dataclasses import dataclass
 
@@ -10,6 +11,11 @@ from torch import Tensor
 from .build import Tree
 from .scans import ScanBatch, plan_scans
 from .tensors import on_device
+
+# Models hand these on to attention and mixers, whose results do not depend on them.
+PASSING = frozenset(
+    {"position_ids", "use_cache", "return_dict", "output_router_logits", "output_hidden_states", "is_causal"}
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,13 @@ class TreeKernels:
     fast_mixers: bool = False  # A hybrid's own kernels for convolutions and scans, in half precision.
 
 
+_alive: weakref.WeakValueDictionary[int, "TreeIndex"] = weakref.WeakValueDictionary()
+
+
+def index_of(ticket: Tensor) -> "TreeIndex":
+    return _alive[int(ticket)]
+
+
 class TreeIndex:
     """What is derived from the tree is built once, and serves every layer."""
 
@@ -30,8 +43,9 @@ class TreeIndex:
         self.query_lengths = [length for length, _ in tree.runs]
         self.images: list[tuple[int, np.ndarray]] = []  # Like runs, for images whose tokens all see each other.
         self.windows: list[int | None] = []  # For each layer, of a model whose layers do not tell theirs.
-        self.attended: set[object] = set()  # The attention modules that have used this index.
-        self.calls: Counter[str] = Counter()  # Of convolutions and scans.
+        self.ticket = torch.tensor(id(self), device="cpu")  # Compiled code gets this in place of the index.
+        _alive[id(self)] = self
+        self.calls: Counter[str] = Counter()  # Of attention, convolutions and scans.
         self._ancestors: dict[object, tuple[Tensor, Tensor]] = {}
         self._scans: dict[object, tuple[list[ScanBatch], Tensor, Tensor]] = {}
         self._images: dict[object, list[Tensor]] = {}

@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..types import Options
-from .index import TreeIndex
+from .index import PASSING, TreeIndex
+from .opaque import over_tree
 from .scans import CHUNK
 from .tensors import gather
 
@@ -51,7 +52,7 @@ def _scan(step: Callable[..., tuple[Tensor, Tensor]], index: TreeIndex, tensors:
 
 def delta_rule(
     own: Operation, index: TreeIndex, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: object
-) -> tuple[Tensor, None]:
+) -> Tensor:
     """Of gated delta nets. Each tensor has the shape (1, nodes, heads, ...)."""
 
     def step(first: Tensor | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,7 +60,7 @@ def delta_rule(
         changes |= {} if index.kernels.fast_mixers and q.element_size() == 2 else {"chunk_size": CHUNK}
         return own(q, k, v, g=g, beta=beta, **options | changes)
 
-    return _scan(step, index, (q, k, v, g, beta)), None
+    return _scan(step, index, (q, k, v, g, beta))
 
 
 def state_space(
@@ -74,35 +75,44 @@ def state_space(
     return _scan(step, index, (x, dt, b, c))
 
 
-def _not_fused(*_: object, **__: object) -> None:
-    """Without a result from its fused kernel, Mamba2 calls the convolution and the scan."""
-
-
 OVER_THE_TREE: dict[str, Operation] = {
     "causal_conv1d_fn": convolve,
     "torch_chunk_gated_delta_rule": delta_rule,
     "chunk_kimi_delta_attention": delta_rule,
     "mamba2_chunk_scan": state_space,
-    "mamba2_split_conv1d_scan_combined": _not_fused,
 }
+FUSED_MAMBA = "mamba2_split_conv1d_scan_combined"
+_wrappers: list["TreeAware"] = []  # Compiled code knows them by their number.
 
 
 class TreeAware:
     """Stands for one of those functions in a model's module."""
 
     def __init__(self, own: Operation, name: str) -> None:
-        self.own, self.name = own, name
+        self.own, self.name, self.number = own, name, len(_wrappers)
         # transformers runs a fast kernel if its package is installed, and else this.
         self.in_pytorch = inspect.unwrap(own)
+        _wrappers.append(self)
         functools.update_wrapper(self, own, updated=())
 
     def __call__(self, *args: Tensor, tree_index: TreeIndex | None = None, **options: object) -> object:
-        return self.own(*args, **options) if tree_index is None else self._with_tree(tree_index, *args, **options)
+        if tree_index is None:
+            return self.own(*args, **options)
+        if self.name == FUSED_MAMBA:  # Without a result from it, the mixer calls the convolution and the scan.
+            return None
+        arguments = {f"_{place}": value for place, value in enumerate(args)}
+        options = {name: value for name, value in options.items() if name not in PASSING}
+        delta = "delta" in self.name
+        like = args[2] if delta else args[0]
+        output = over_tree(_run, tree_index, like.shape, like.dtype, number=self.number, **arguments, **options)
+        return (output, None) if delta else output
 
-    @torch.compiler.disable
-    def _with_tree(self, index: TreeIndex, *args: Tensor, **options: object) -> object:
-        fast = index.kernels.fast_mixers and args[0].element_size() == 2  # Not all of them take fp32.
-        return OVER_THE_TREE[self.name](self.own if fast else self.in_pytorch, index, *args, **options)
+
+def _run(index: TreeIndex, number: int, **options: Any) -> Tensor:
+    """`options` also holds the positional arguments, as `_0`, `_1` and so on."""
+    function, args = _wrappers[number], [options.pop(name) for name in sorted(options) if name.startswith("_")]
+    fast = index.kernels.fast_mixers and args[0].element_size() == 2  # Not all of the kernels take fp32.
+    return OVER_THE_TREE[function.name](function.own if fast else function.in_pytorch, index, *args, **options)
 
 
 def convolutions(model: Module) -> list[Module]:
@@ -115,7 +125,7 @@ def make_tree_aware(decoder: Module) -> list[TreeAware]:
     found = []
     for name in sorted({kind.__module__ for module in decoder.modules() for kind in type(module).__mro__}):
         functions = vars(sys.modules[name]) if name.startswith("transformers.models.") else {}
-        for function in sorted(OVER_THE_TREE.keys() & functions.keys()):
+        for function in sorted({*OVER_THE_TREE, FUSED_MAMBA} & functions.keys()):
             if not isinstance(functions[function], TreeAware):
                 functions[function] = TreeAware(functions[function], function)
             found.append(functions[function])
