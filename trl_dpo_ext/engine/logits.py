@@ -11,6 +11,7 @@ from .wide import plain
 CHUNK_BYTES = 48 << 20
 # Up to this much of the softmax is kept for the backward pass, which saves computing it again.
 KEPT_BYTES = 192 << 20
+SLICE = 4096  # Rows of the weight.
 
 
 class TokenScores(NamedTuple):
@@ -63,6 +64,12 @@ def _cast(
     return weight[:vocabulary].to(dtype), None if bias is None else bias[:vocabulary].to(dtype)
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """In slices, since a half-precision product and its copy in fp32 would each be as large as the head's weight."""
+    for rows, part in zip(total.split(SLICE), left.split(SLICE), strict=True):
+        rows += part @ right
+
+
 class _Head(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -77,6 +84,8 @@ class _Head(torch.autograd.Function):
         w, b = _cast(weight, bias, dtype, transform.vocabulary)
         ctx.rows, ctx.kept = max(CHUNK_BYTES // (4 * len(w)), 128), []
         ctx.transform, ctx.dtype, ctx.frozen = transform, dtype, not any(ctx.needs_input_grad[1:3])
+        # A cast is kept for the backward pass. The weight itself is not, since ZeRO-3 releases it in between.
+        ctx.cast = (w, b) if training and not ctx.frozen and bias is None and dtype != weight.dtype else None
         chunks, pulls = [], []
         for h, t in zip(hidden.split(ctx.rows), targets.split(ctx.rows), strict=True):
             logits = _logits(h.to(dtype), w, b, transform)
@@ -109,7 +118,8 @@ class _Head(torch.autograd.Function):
         if ctx.frozen:
             return ctx.saved_tensors[0] * factor, None, None, None, None
         hidden, weight, bias, targets = ctx.saved_tensors
-        w, b = _cast(weight, bias, ctx.dtype, ctx.transform.vocabulary)
+        w, b = ctx.cast or _cast(weight, bias, ctx.dtype, ctx.transform.vocabulary)
+        ctx.cast = None
         grad_weight = torch.zeros(weight.shape, device=w.device)
         grad_bias = None if bias is None else torch.zeros(bias.shape, device=w.device)
         grad_hidden = []
@@ -124,7 +134,7 @@ class _Head(torch.autograd.Function):
             if w.dtype == torch.float32:
                 grad_weight[: len(w)].addmm_(direction.others.T, h * f)
             else:
-                grad_weight[: len(w)] += direction.others.T @ (h * f).to(w.dtype)
+                _add_product(grad_weight[: len(w)], direction.others.T, (h * f).to(w.dtype))
             grad_weight.index_add_(0, t, direction.own * f * h)
             if grad_bias is not None:
                 grad_bias[: len(w)] += f[:, 0] @ direction.others.float()
