@@ -44,7 +44,7 @@ class Check:
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         pytest = ["-m", "pytest", "-v", "--tb=short"]
         return {
-            "kernels": [*pytest, "tests/engine/test_kernels.py", "tests/tree"],
+            "kernels": [*pytest, "tests/engine/test_kernels.py", "tests/tree", "tests/engine/test_splitting.py"],
             "losses": ["scripts/benchmarks/precision.py", folder, data, data, "--steps", 16, *EMULATE],
             "evaluation": [*pytest, "tests/engine/test_wide.py"],
             "updates": [*pytest, "tests/trainers/test_updates.py", "tests/trainers/test_planner.py"],

@@ -18,7 +18,7 @@ from trl_dpo_ext.engine import kernels
 from trl_dpo_ext.tree.index import TreeKernels
 
 AMPERE = kernels.Kernels(
-    TreeKernels(flash=True, efficient=True, fast_mixers=True), triton_head=True, split_products=True
+    TreeKernels(flash=True, flash_sinks=True, efficient=True, fast_mixers=True), triton_head=True, split_products=True
 )
 TURING = kernels.Kernels(TreeKernels(efficient=True, fast_mixers=True), triton_head=True, bf16=False)
 calls = Counter()

@@ -24,7 +24,7 @@ AS_NEEDED = "auto"
 
 @dataclass
 class DPOConfig(trl.DPOConfig):
-    """Every option of `trl.DPOConfig`, and four more.
+    """Every option of `trl.DPOConfig`, four more, and one more order of rows.
 
     Unless `activation_checkpointing` is set, it becomes "auto": a pack recomputes only as many layers as it must.
     """

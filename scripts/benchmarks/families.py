@@ -72,9 +72,10 @@ def main() -> None:
                 arguments += ["--images", "--max-length", "4096"] if name == "llava" else []
                 with tempfile.TemporaryDirectory() as scratch:
                     stock, ours = (launch(arguments, file, row, scratch) for row in ("trl-fast", "ours"))
-                ratios.append(stock["seconds"] / ours["seconds"])
+                stock_seconds, ours_seconds = (run["set_up"] + run["seconds"] for run in (stock, ours))
+                ratios.append(stock_seconds / ours_seconds)
                 gap = max(abs(a - b) for a, b in zip(stock["losses"], ours["losses"], strict=True))
-                times = f"{stock['seconds']:.1f} s in TRL, {ours['seconds']:.1f} s here"
+                times = f"{stock_seconds:.1f} s in TRL, {ours_seconds:.1f} s here"
                 print(f"{name}, {Path(file).name}: {times}, {ratios[-1]:.2f}x; loss gap {gap:.0e}", flush=True)
             print(f"{name}: geometric mean {statistics.geometric_mean(ratios):.2f}x", flush=True)
 

@@ -14,7 +14,7 @@ from trl_dpo_ext.tree import attention
 DEVICE = torch.device(tiny.DEVICE)
 on_a_cpu = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="emulates another device")
 # FlashAttention has no soft cap and no sinks.
-WRITTEN_OUT = {"gemma2", "gpt_oss"}
+WRITTEN_OUT = {"gemma2"}  # FlashAttention has no soft cap.
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def unchecked():
 def flash_calls(monkeypatch):
     """The dtype of each call that attends to all runs at once."""
     calls, real = [], attention.attend_at_once
-    monkeypatch.setattr(attention, "attend_at_once", lambda q, *rest: calls.append(q.dtype) or real(q, *rest))
+    monkeypatch.setattr(attention, "attend_at_once", lambda q, *a, **k: calls.append(q.dtype) or real(q, *a, **k))
     return calls
 
 

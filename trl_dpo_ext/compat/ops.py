@@ -1,9 +1,12 @@
 """Operations that torch has, but not under a public name."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
+
+from ..types import Options
 
 CAUSAL_FROM_BOTTOM_RIGHT = 2
 
@@ -20,6 +23,16 @@ def efficient_attention(
     return torch.ops.aten._efficient_attention_forward(
         *tensors, None, *offsets, *longest, 0.0, CAUSAL_FROM_BOTTOM_RIGHT, scale=scale, window_size=window
     )[0][0]
+
+
+def flash_attention_backward(
+    grad: Tensor, tensors: Sequence[Tensor], lengths: Sequence[object], options: Options
+) -> list[Tensor]:
+    """The gradients of `varlen_attn`. `tensors` are its queries, keys and values, its output and its log-sums."""
+    window, no_dropout = list(options["window_size"]), torch.zeros(2, dtype=torch.uint64, device=grad.device)
+    return torch.ops.torch_attn._varlen_attn_backward(
+        grad, *tensors, *lengths, window == [-1, 0], no_dropout, options["scale"], window
+    )
 
 
 def viewed(tensor: Tensor) -> Tensor:

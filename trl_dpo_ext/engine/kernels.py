@@ -41,7 +41,10 @@ def offered_by(device: torch.device) -> Kernels:
     if device.type == "cuda":
         ampere = torch.cuda.is_bf16_supported(including_emulation=False)  # T4 and V100 are older.
         return Kernels(
-            TreeKernels(flash=ampere, efficient=True, fast_mixers=True), True, split_products=ampere, bf16=ampere
+            TreeKernels(flash=ampere, flash_sinks=ampere, efficient=True, fast_mixers=True),
+            True,
+            split_products=ampere,
+            bf16=ampere,
         )
     if device.type == "xpu":
         return Kernels(
@@ -69,13 +72,16 @@ def _checked(
 
     width, half = min(head_width or 0, WIDEST_HEAD), dtype.itemsize == 2
     flash = offer.tree.flash and width > 0 and half and passes("FlashAttention", _attention, 0.03, dtype, width)
+    sinks = (
+        offer.tree.flash_sinks and flash and passes("FlashAttention with sinks", _attention, 0.03, dtype, width, True)
+    )
     efficient = offer.tree.efficient and width > 0
     efficient = efficient and passes("memory-efficient attention", _attention, 1e-3, torch.float32, width)
     fast_mixers = offer.tree.fast_mixers and half
     fast_mixers = fast_mixers and all(passes("a hybrid's own kernel", _mixer, 0.03, dtype, each) for each in mixers)
     return replace(
         offer,
-        tree=replace(offer.tree, flash=flash, efficient=efficient, fast_mixers=fast_mixers),
+        tree=replace(offer.tree, flash=flash, flash_sinks=sinks, efficient=efficient, fast_mixers=fast_mixers),
         triton_head=offer.triton_head and passes("the Triton head", _head, 0.03, dtype),
         split_products=offer.split_products and passes("the product of bf16 into fp32", _product, 1e-4),
     )
@@ -101,16 +107,18 @@ def _with_gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     return [x.float() for x in (output, *gradients)]
 
 
-def _attention(device: torch.device, dtype: torch.dtype, width: int) -> Comparison:
+def _attention(device: torch.device, dtype: torch.dtype, width: int, with_sinks: bool = False) -> Comparison:
     prefix = np.arange(9, dtype=np.int32)
     tree = build_tree([np.concatenate([prefix[:cut], prefix + 10 * cut]) for cut in (0, 3, 9)])
     shapes = [(len(tree.tokens), heads, width) for heads in (4, 2, 2)]
     q, k, v = (x.requires_grad_(dtype != torch.float32) for x in _random(device, dtype, *shapes))
 
+    sinks = torch.arange(4.0, device=device).requires_grad_() if with_sinks else None
+
     def results(attend: Callable[..., Tensor]) -> list[Tensor]:
         index = TreeIndex(tree, TreeKernels())
-        outputs = [attend(q, k, v, index, 0.5 * width**-0.5, window) for window in (None, 5)]
-        return _with_gradients(torch.cat(outputs), [q, k, v])
+        outputs = [attend(q, k, v, index, 0.5 * width**-0.5, window, sinks=sinks) for window in (None, 5)]
+        return _with_gradients(torch.cat(outputs), [q, k, v] if sinks is None else [q, k, v, sinks])
 
     return list(zip(results(attend_at_once), results(attend_by_run), strict=True))
 

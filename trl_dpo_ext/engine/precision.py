@@ -63,6 +63,9 @@ class Precision:
                 stack.enter_context(self.without_adapter_casts(model))
             if self.wide:
                 stack.enter_context(without_flash_attention(model))
+                # A kernel such as Liger's writes into a new tensor, which has lost the mark.
+                for module in filter(_has_foreign_forward, list(model.modules())[1:]):
+                    stack.enter_context(module.register_forward_hook(lambda _, __, output: self.marked(output)))
             if self.wide and (matmul := torch.backends.cuda.matmul).fp32_precision == "tf32":
                 matmul.fp32_precision = "ieee"
                 stack.callback(setattr, matmul, "fp32_precision", "tf32")
@@ -75,6 +78,10 @@ class Precision:
             for layer in filter(_is_plain_lora, model.modules() if self.autocast else []):
                 stack.enter_context(attributes(layer, cast_input_dtype_enabled=False))
             yield
+
+
+def _has_foreign_forward(module: Module) -> bool:
+    return not str(getattr(module.forward, "__module__", "")).startswith(("torch.", "transformers.", "peft."))
 
 
 def _is_plain_lora(module: Module) -> bool:

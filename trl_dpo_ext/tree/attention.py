@@ -17,6 +17,7 @@ from ..types import Options
 from .guard import REMEDY
 from .index import PASSING, TreeIndex, TreeKernels
 from .opaque import over_tree
+from .sinks import WithSinks
 from .tensors import gather
 
 NAME = "prefix_tree"
@@ -84,7 +85,9 @@ def _widened(x: Tensor, width: int) -> Tensor:
     return F.pad(x, (0, width - x.size(-1))) if x.size(-1) < width else x
 
 
-def attend_at_once(q: Tensor, k: Tensor, v: Tensor, index: TreeIndex, scale: float, window: int | None) -> Tensor:
+def attend_at_once(
+    q: Tensor, k: Tensor, v: Tensor, index: TreeIndex, scale: float, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
     """One variable-length call for all runs: FlashAttention, or in fp32 the memory-efficient kernel."""
     nodes, key_lengths, offsets = index.keys(window, k.device)
     longest, own_width = (max(index.query_lengths), max(key_lengths)), v.size(-1)
@@ -99,8 +102,10 @@ def attend_at_once(q: Tensor, k: Tensor, v: Tensor, index: TreeIndex, scale: flo
         options["enable_gqa"] = True
     else:
         k, v = _one_per_query(k, q), _one_per_query(v, q)
-    output = cast(Tensor, varlen.varlen_attn(q.contiguous(), k, v, offsets[0], offsets[1], *longest, **options))
-    return output[..., :own_width]
+    lengths = offsets[0], offsets[1], *longest
+    if sinks is not None:
+        return WithSinks.apply(q.contiguous(), k, v, sinks, lengths, options)[..., :own_width]
+    return cast(Tensor, varlen.varlen_attn(q.contiguous(), k, v, *lengths, **options))[..., :own_width]
 
 
 @functools.cache
@@ -108,10 +113,10 @@ def _takes_grouped_queries(kernel: Callable[..., object]) -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters
 
 
-def _has_one_call_kernel(q: Tensor, kernels: TreeKernels) -> bool:
+def _has_one_call_kernel(q: Tensor, kernels: TreeKernels, has_sinks: bool) -> bool:
     if q.dtype == torch.float32:
-        return kernels.efficient and not torch.is_grad_enabled()
-    return kernels.flash and q.element_size() == 2 and q.size(-1) <= WIDEST_HEAD
+        return kernels.efficient and not (has_sinks or torch.is_grad_enabled())
+    return (kernels.flash_sinks if has_sinks else kernels.flash) and q.element_size() == 2 and q.size(-1) <= WIDEST_HEAD
 
 
 def _within_images(
@@ -155,8 +160,8 @@ def _attend(
     dtype = torch.promote_types(value.dtype, torch.float32) if index.kernels.always_fp32 else value.dtype
     q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
     with torch.autocast(q.device.type, enabled=False):
-        if _has_one_call_kernel(q, index.kernels) and not (cap or dropout) and sinks is None:
-            output = attend_at_once(q, k, v, index, scale, window)
+        if _has_one_call_kernel(q, index.kernels, sinks is not None) and not (cap or dropout):
+            output = attend_at_once(q, k, v, index, scale, window, sinks)
         else:
             output = attend_by_run(q, k, v, index, scale, window, cap, sinks, dropout)
         if index.images:

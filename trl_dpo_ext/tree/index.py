@@ -23,6 +23,7 @@ class TreeKernels:
     """Which kernels the tree may use. Plain PyTorch, with one SDPA call for each run, is always open."""
 
     flash: bool = False  # All runs in one call, in half precision.
+    flash_sinks: bool = False  # The same with attention sinks.
     efficient: bool = False  # All runs in one call, in fp32 and without gradients.
     always_fp32: bool = False  # For a device that gains nothing from rounding queries and keys.
     fast_mixers: bool = False  # A hybrid's own kernels for convolutions and scans, in half precision.
