@@ -102,6 +102,7 @@ def measure(options: argparse.Namespace) -> None:
         "gradient_accumulation_steps": options.accumulation,
         "max_length": options.max_length,
         "num_train_epochs": 1,
+        "max_steps": options.steps or -1,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
@@ -131,13 +132,14 @@ def measure(options: argparse.Namespace) -> None:
         peft_config = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
 
     def report(**figures: Any) -> None:
+        pairs = options.steps * step_size if options.steps else len(data)
         peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        figures.update(seconds=time.perf_counter() - start, set_up=set_up, peak=peak, pairs=len(data))
+        figures.update(seconds=time.perf_counter() - start, set_up=set_up, peak=peak, pairs=pairs)
         if figures["losses"] and options.task in ("train", "evaluate"):
             from arithmetic import matmul_rate, operations
 
             figures["rate"] = matmul_rate(args.device, torch.bfloat16 if cuda else torch.float32)
-            if row == "ours" and options.processes == 1 and not options.images:
+            if row == "ours" and options.processes == 1 and not (options.images or options.steps):
                 figures["operations"] = operations(trainer, step_size, options.task == "train")
         figures["aside"] = time.perf_counter() - start - figures["seconds"]
         (scratch / f"{row}.{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
@@ -242,6 +244,7 @@ def main() -> None:
     parser.add_argument("--task", choices=["train", "evaluate", "score", "prepare"], default="train")
     parser.add_argument("--pairs", type=int, default=32, help="by default four steps")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="train only so many steps, on rows drawn from all of --pairs")
     parser.add_argument("--skip", type=int, default=0, help="rows to pass over at the start of the file")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--accumulation", type=int, default=1, help="batches in an optimizer step")
