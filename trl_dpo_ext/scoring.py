@@ -23,8 +23,8 @@ from .data.turns import Row
 from .engine.allocator import reusing_memory
 from .engine.choices import build_scorer, use_tree, why_shape_matters
 from .engine.memory import scoring_budget
-from .engine.packing import Plan
 from .engine.pairs import PairLogps
+from .engine.plans import Plan
 from .engine.reading import RowLoader, read_plans
 from .metrics.records import Records, Scored
 from .models.limits import limits_of

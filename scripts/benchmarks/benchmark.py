@@ -138,7 +138,8 @@ def measure(options: argparse.Namespace) -> None:
         if figures["losses"] and options.task in ("train", "evaluate"):
             from arithmetic import matmul_rate, operations
 
-            figures["rate"] = matmul_rate(args.device, torch.bfloat16 if cuda else torch.float32)
+            half = cuda or (args.bf16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+            figures["rate"] = matmul_rate(args.device, torch.bfloat16 if half else torch.float32)
             if row == "ours" and options.processes == 1 and not (options.images or options.steps):
                 figures["operations"] = operations(trainer, step_size, options.task == "train")
         figures["aside"] = time.perf_counter() - start - figures["seconds"]

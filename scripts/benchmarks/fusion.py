@@ -16,16 +16,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-emulate_gpu()
+emulate_gpu()  # Before TRL defines its kernels.
+# ruff: noqa: E402
 
-from trl_dpo_ext.data.groups import group_from_row  # noqa: E402
-from trl_dpo_ext.engine.fusing import Fuser  # noqa: E402
-from trl_dpo_ext.engine.precision import Precision  # noqa: E402
-from trl_dpo_ext.engine.scorer import Scorer  # noqa: E402
-from trl_dpo_ext.tree import attention  # noqa: E402
-from trl_dpo_ext.tree.build import build_tree  # noqa: E402
-from trl_dpo_ext.tree.index import TreeIndex, TreeKernels  # noqa: E402
-from trl_dpo_ext.types import Pack  # noqa: E402
+from trl_dpo_ext.data.groups import group_from_row
+from trl_dpo_ext.engine.fusing import Fuser
+from trl_dpo_ext.engine.precision import Precision
+from trl_dpo_ext.engine.scorer import Scorer
+from trl_dpo_ext.tree import attention
+from trl_dpo_ext.tree.build import build_tree
+from trl_dpo_ext.tree.index import TreeIndex, TreeKernels
+from trl_dpo_ext.types import Pack
 
 # Hidden size, MLP size, heads, and whether it has bf16 weights under LoRA.
 SHAPES = {"Qwen3 0.6B, full": (1024, 3072, 16, False), "Qwen3 8B, LoRA": (4096, 12_288, 32, True)}

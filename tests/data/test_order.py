@@ -62,3 +62,13 @@ def test_the_rows_of_a_prompt_go_to_one_rank_and_the_check_knows_the_saving():
     groups = [group_from_row(row, None) for row in rows]
     assert [len({group.prompt_id for group in share}) for share in spread(groups, 2)] == [2, 2]
     assert check.saving_by_prompt() == pytest.approx(12 * 80 / sum(group.distinct for group in groups))
+
+
+@pytest.mark.parametrize(("steps", "ahead"), [(4, True), (3, False)])
+def test_the_reference_runs_a_repeated_prompt_once_unless_the_run_is_too_short_to_need_all_rows(steps, ahead):
+    policy, options = tiny.model(), {"max_steps": steps, "per_device_train_batch_size": 4, "learning_rate": 0.1}
+    reference = tiny.nudged(policy)
+    expected, seen = tiny.run(policy, reference, DATA, stock=True, **options), tiny.count_tokens(reference)
+    tiny.assert_same_run(tiny.run(policy, reference, DATA, **options), expected)
+    answers = sum(len(row["chosen"] + row["rejected"]) for row in DATA)
+    assert (sum(seen) <= 4 * 80 + answers) == ahead

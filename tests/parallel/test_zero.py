@@ -13,6 +13,7 @@ import tiny
 import torch
 import twins
 import vision
+from datasets import Dataset
 from ranks import ON_THE_CPU, free_port, launch, zero
 from transformers import AutoModelForCausalLM
 
@@ -166,6 +167,13 @@ def test_each_kind_of_family_under_zero3(name):
 def test_compiled_layers_and_split_rows_on_two_ranks(stage):
     options = {"torch_compile": True, "torch_compile_backend": "aot_eager", "max_pack_tokens": 30}
     assert_same(launch(jobs.train, {"stage": stage} | options)[0], jobs.train({"stage": None, "size": 1}))
+
+
+@pytest.mark.parametrize("options", [{}, {"adapter": "fresh"}, {"train_sampling_strategy": "group_by_prompt"}], ids=str)
+def test_rows_that_share_prompts_under_zero3(options):
+    rows = Dataset.from_list([row | {"prompt": f"Prompt {i % 3}. " * 5} for i, row in enumerate(tiny.rows(12))])
+    options = options | {"data": rows}
+    assert_same(launch(jobs.train, {"stage": 3} | options)[0], jobs.train({"stage": None, "size": 1} | options))
 
 
 def test_precompute_under_zero3_tells_two_models_apart():

@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
     with importing():
         from transformers import AutoTokenizer
 
-        from ..data.check import marked_example
+        from ..data.check import WORTHWHILE_SAVING, marked_example
         from ..data.groups import group_from_row
         from ..data.image_rows import image_columns, require_image_layout
         from ..data.prepare import Limits, prepare
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
     tokenizer, limits = AutoTokenizer.from_pretrained(options.model_name_or_path), Limits(options.max_length)
     dataset, found = prepare(rows, tokenizer, limits, "train")
     print(found.text(row_numbers=50, shares=shares))
-    if shares and (saving := found.saving_by_prompt()) >= 0.05:
+    if shares and (saving := found.saving_by_prompt()) >= WORTHWHILE_SAVING:
         print(f"  --train_sampling_strategy group_by_prompt would save up to {saving:.0%} of the rest.")
     if held_out is not None:
         print(prepare(held_out, tokenizer, limits, "eval")[1].text(found, row_numbers=50, shares=shares))

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from ..types import Group
 from .groups import hash_tokens
 
+WORTHWHILE_SAVING = 0.1  # Of `saving_by_prompt`.
 JOINED = "with a system, history, context or input column added to the prompt"
 UNTEMPLATED = "in plain text, outside the model's chat template (for a chat, load with chat=True or --chat)"
 

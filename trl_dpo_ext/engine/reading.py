@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader
 from ..data.collate import pack_of
 from ..parallel.ranks import Ranks
 from ..types import Batch, Collator, Group, Pack, Rows
-from .packing import Budget, Plan, plan
+from .packing import Budget
+from .plans import Plan, plan
 
 WINDOW = 256  # Rows that each rank reads before they are packed.
 

@@ -3,11 +3,13 @@
 import importlib.metadata
 import json
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import xxhash
 from transformers import PreTrainedConfig
 
+from ..compat.sharded import local_part
 from ..compat.wrappers import ADAPTER_SWITCHES, NAME_SETTING
 from ..parallel.shards import gathered
 from ..types import AdapterConfig, Options
@@ -22,6 +24,7 @@ HARMLESS = frozenset(
 )  # fmt: skip
 # The release that last changed what a score means. Raising it leaves all stored scores unused.
 SCORING_VERSION = "0.1.0"
+HASHING_THREADS = 4  # Each holds one weight in host memory.
 UNREADABLE = "unreadable"  # Offloaded weights, and state that is no tensor.
 
 
@@ -47,7 +50,9 @@ def tensor_digests(tensors: Iterable[tuple[str, object]]) -> dict[str, str]:
     """Sharded weights are gathered one at a time, so all ranks must call this together."""
     named = dict(tensors)
     distinct = {id(tensor): tensor for tensor in named.values()}
-    digests = {key: _tensor_digest(tensor) for key, tensor in distinct.items()}
+    sharded = any(isinstance(tensor, torch.Tensor) and local_part(tensor) is not tensor for tensor in distinct.values())
+    with ThreadPoolExecutor(HASHING_THREADS) as pool:
+        digests = dict(zip(distinct, (map if sharded else pool.map)(_tensor_digest, distinct.values()), strict=True))
     return {name: digests[id(tensor)] for name, tensor in named.items()}
 
 

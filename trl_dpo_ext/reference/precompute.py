@@ -1,6 +1,6 @@
-"""`precompute_ref_log_probs`: scores a whole dataset before training."""
+"""Reference scores before training: of a whole dataset, or of the rows that share their prompts."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 from datasets import Dataset
@@ -9,8 +9,9 @@ from tqdm.auto import tqdm
 
 from ..data.collate import REFERENCE_KEYS
 from ..data.groups import ROW
-from ..engine.packing import Plan
-from ..types import Rows
+from ..data.order import rows_by_prompt
+from ..engine.plans import Plan
+from ..types import Pack, Rows
 from .scores import Reference
 
 # A column that marks a trainer's own scores. They hold for that trainer's reference and precision alone.
@@ -32,6 +33,25 @@ def without_reference_columns(dataset: Rows, columns: Collection[str]) -> Rows:
     return dataset.remove_columns(present) if present else dataset
 
 
+def _scored_packs(plans: Iterable[Plan], rows: int, name: str, reference: Reference, policy: Module) -> Iterator[Pack]:
+    """All ranks must read them together."""
+    ranks = reference.ranks
+    with tqdm(total=rows, desc=f"Reference scores for {name}", unit="row", disable=ranks.index > 0) as bar:
+        for pack in (pack for plan in plans for pack in plan.packs):
+            reference.fill([pack], policy)
+            bar.update(min(pack.rows * ranks.size, rows - bar.n))
+            yield pack
+
+
+def score_repeated_prompts(
+    dataset: Dataset, plans: Callable[[Dataset], Iterable[Plan]], reference: Reference, policy: Module
+) -> None:
+    """Scores them side by side, into the store. In shuffled steps, each row would run its prompt again."""
+    rows = dataset.select([row for rows in rows_by_prompt(dataset) if len(rows) > 1 for row in rows])
+    for _ in _scored_packs(plans(rows), len(rows), "rows that share prompts", reference, policy):
+        pass
+
+
 def with_reference_columns(
     dataset: Rows, name: str, plans: Callable[[Rows], Iterable[Plan]], reference: Reference, policy: Module
 ) -> Rows:
@@ -43,15 +63,11 @@ def with_reference_columns(
     if set(REFERENCE_KEYS) <= set(dataset.column_names):
         return dataset
     dataset = without_reference_columns(dataset, dataset.column_names)
-    ranks, own = reference.ranks, {}
-    with tqdm(total=len(dataset), desc=f"Reference scores for {name}", unit="row", disable=ranks.index > 0) as bar:
-        for pack in (pack for plan in plans(dataset) for pack in plan.packs):
-            reference.fill([pack], policy)
-            own.update({group.row: group.reference for group in pack.groups if not group.filler})
-            bar.update(min(pack.rows * ranks.size, len(dataset) - bar.n))
+    packs = _scored_packs(plans(dataset), len(dataset), name, reference, policy)
+    own = {group.row: group.reference for pack in packs for group in pack.groups if not group.filler}
     if "completions_ids" in dataset.column_names:
         return dataset
-    scores = {row: logps for part in ranks.gather(own) for row, logps in part.items()}
+    scores = {row: logps for part in reference.ranks.gather(own) for row, logps in part.items()}
     columns = np.concatenate([scores[row] for row in dataset[ROW][:]]).T
     for key, values in zip(REFERENCE_KEYS, columns, strict=True):
         dataset = dataset.add_column(key, np.ascontiguousarray(values))

@@ -1,6 +1,6 @@
 """`DPOTrainer`: DPO's loss and reference on the `PackedTrainer`, whose file shows a whole step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -20,10 +20,11 @@ from ..compat.trl import without_data_or_reference
 from ..config import DPOConfig, avoid_emulated_bf16, note_idle_options, validate
 from ..data.collate import pack_of
 from ..engine.pairs import PairLogps
+from ..engine.plans import Plan
 from ..legacy import overrides, refuse_old_hooks, refuse_old_options
 from ..metrics.records import Scored, Table
 from ..reference.models import SeparateModel
-from ..reference.precompute import with_reference_columns
+from ..reference.precompute import score_repeated_prompts, with_reference_columns
 from ..types import AdapterConfig, Batch, Collator, Model, Processor, Rows
 from .packed import PackedTrainer
 from .parts import assemble
@@ -148,6 +149,9 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
         return logps[:, 0], logps[:, 1]
 
     def _before_epoch(self) -> None:
+        regroups = not (self._parts.rules.keep_micro_batches or self.args.precompute_ref_log_probs)
+        if regroups and self._parts.preparer.gains_from_scoring_ahead(self.train_dataset, self.state):
+            score_repeated_prompts(self.train_dataset, self._plans_of, self._reference, self.model)
         self._settle_reference()
         super()._before_epoch()
 
@@ -169,8 +173,10 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
 
     def _precomputed(self, dataset: Rows, name: str) -> Rows:
         with self._precision_for(name):
-            plans = lambda rows: self._plans(self._row_loader(rows))  # noqa: E731
-            return with_reference_columns(dataset, name, plans, self._reference, self.model)
+            return with_reference_columns(dataset, name, self._plans_of, self._reference, self.model)
+
+    def _plans_of(self, dataset: Rows) -> Iterator[Plan]:
+        return self._plans(self._row_loader(dataset))
 
     def _has_scores(self, dataset: Dataset, name: str) -> bool:
         with self._precision_for(name):

@@ -14,7 +14,7 @@ from transformers.trainer_utils import denumpify_detensorize
 from ..compat.restore import left_as_found
 from ..compat.trainer import batch_on_device
 from ..data.collate import model_inputs
-from ..engine.packing import Plan
+from ..engine.plans import Plan
 from ..engine.reading import unsplit
 from ..metrics.records import Table
 from ..reference.placing import before_the_engine

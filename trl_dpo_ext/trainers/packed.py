@@ -25,8 +25,8 @@ from ..data.collate import PackCollator, pack_of
 from ..data.streams import StreamEnds, mark_repeats
 from ..engine.allocator import reusing_memory
 from ..engine.memory import scoring_budget
-from ..engine.packing import Plan
 from ..engine.pairs import PairLogps
+from ..engine.plans import Plan
 from ..engine.reading import RowLoader, read_plans
 from ..engine.scorer import Scorer
 from ..losses import mean_over_rows
@@ -151,7 +151,12 @@ class PackedTrainer(OpenTrainer):
         self._reference.refresh()
         checkpoint = self._parts.saving.resume(resume_from_checkpoint, self._monitor)
         try:
-            with left_as_found(self.model), reusing_memory(self.args.device), explaining_lack_of_memory(self.args):
+            with (
+                left_as_found(self.model),
+                self._parts.own_compiling(),
+                reusing_memory(self.args.device),
+                explaining_lack_of_memory(self.args),
+            ):
                 output = super().train(checkpoint, *args, **kwargs)
             updates.switch_mode(self.optimizer, "eval")
             return output
@@ -296,6 +301,7 @@ class PackedTrainer(OpenTrainer):
         with reusing_memory(self.args.device), ExitStack() as stack:
             if not (self.is_in_train or self._runnable):  # `evaluate` calls itself for each of several datasets.
                 stack.enter_context(attributes(self, _runnable=True))
+                stack.enter_context(self._parts.own_compiling())
                 stack.enter_context(evaluation.outside_training(self))
                 self._reference.refresh()
             stack.enter_context(self._in_fp32())

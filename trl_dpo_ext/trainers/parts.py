@@ -1,6 +1,7 @@
 """Builds a trainer's collaborators, once TRL has set up its model and tokenizer."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from accelerate import Accelerator
 from accelerate.utils import TorchDynamoPlugin
 from torch.nn import Module
 
+from ..compat.patch import attributes
 from ..compat.trl import has_images
 from ..config import AS_NEEDED, option
 from ..data.pictures import ImageTokens
@@ -58,6 +60,11 @@ class Parts:
     reference: Reference
     passes: Passes
     saving: Saving
+
+    def own_compiling(self) -> AbstractContextManager[None]:
+        """While accelerate prepares the model, which it must not compile whole if its layers are compiled here."""
+        off = {"dynamo_plugin": TorchDynamoPlugin(backend="no")} if self.reference.scorer.fuser else {}
+        return attributes(self.accelerator.state, **off)
 
     def new_planner(self, note: str = "") -> Planner:
         """Each run has its own, since memory is measured with its engine and optimizer in place."""
@@ -144,7 +151,6 @@ def _fuser(trainer: trl.DPOTrainer) -> Fuser | None:
     plugin, zero = state.dynamo_plugin, state.deepspeed_plugin
     if plugin.backend == "NO" or (zero is not None and zero.zero_stage == 3):
         return None
-    state.dynamo_plugin = TorchDynamoPlugin(backend="no")
     return Fuser(plugin.backend.value.lower(), plugin.mode)
 
 

@@ -18,7 +18,8 @@ from ..compat.sharded import full_shape
 from ..engine import memory
 from ..engine.activations import LENGTHS, Activations, keeping, measure
 from ..engine.memory import Room, Sharding
-from ..engine.packing import Budget, Plan, plan
+from ..engine.packing import Budget
+from ..engine.plans import Plan, plan
 from ..engine.scorer import Scorer
 from ..engine.splitting import parts_of
 from ..models.families import family_of, text_config

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import trl
 from datasets import Dataset
-from transformers import ProcessorMixin
+from transformers import ProcessorMixin, TrainerState
 from trl.trainer.utils import global_then_local_main_first
 
-from ..data.check import DataCheck
+from ..data.check import WORTHWHILE_SAVING, DataCheck
 from ..data.collate import OWN_COLUMNS, REFERENCE_KEYS
 from ..data.groups import ROW
 from ..data.image_rows import refuse_images, require_image_layout
@@ -50,6 +50,17 @@ class Preparer:
             self.reference.equals_policy = False
         notify(f"the {name} dataset's own `ref_*_logps` columns are used as its reference scores.")
         return dataset
+
+    def gains_from_scoring_ahead(self, train: Rows | None, state: TrainerState) -> bool:
+        """Whether a run is about to read every row of a table, in an order that parts the rows of a prompt."""
+        if not (
+            isinstance(train, Dataset) and self._train_check and self.reference.scorer.tree and self.reference.store
+        ):
+            return False
+        steps = len(train) // step_size(self.args)
+        parted = self.args.train_sampling_strategy != "group_by_prompt" and steps > 1
+        repeats = self._train_check.saving_by_prompt() >= WORTHWHILE_SAVING and REFERENCE_KEYS[0] not in train.features
+        return parted and repeats and state.global_step == 0 and state.max_steps >= steps
 
     def check_order(self, train: Rows | None) -> None:
         by_prompt = self.args.train_sampling_strategy == "group_by_prompt"
@@ -97,9 +108,13 @@ def sample_for_trl(train: Rows | None, evaluation: Rows | dict[str, Rows] | None
     return train if given else Dataset.from_list([dict.fromkeys(rows[0] if rows else ["prompt"])])
 
 
+def step_size(args: trl.DPOConfig) -> int:
+    """In rows."""
+    return args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
 def prompt_sampler(dataset: Dataset, args: trl.DPOConfig) -> PromptSampler:
-    step_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    return PromptSampler(dataset, step_size, args.seed if args.data_seed is None else args.data_seed)
+    return PromptSampler(dataset, step_size(args), args.seed if args.data_seed is None else args.data_seed)
 
 
 def with_lengths(dataset: Rows | None, args: trl.DPOConfig) -> Dataset | None:
