@@ -21,11 +21,12 @@ from trl_dpo_ext.types import Group, Pack
 
 CAUSAL, MULTIMODAL = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), set(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 VOCABULARY, REACH, HEADS = 260, 7, 2
+EXPERTS_PER_TOKEN = r"per_tok|^(moe_)?top_?k(_experts)?$|^moe_k$"
 # The new value of each whole number whose name matches. The first match counts.
 SIZES = {
     r"^(unpadded_)?vocab_size": VOCABULARY,
     r"intermediate_size|ffn|^(n_inner|dff|dim_ff|d_inner|feed_forward_size)$": 24,
-    r"per_tok|^(moe_)?top_?k(_experts)?$|^moe_k$": 2,
+    EXPERTS_PER_TOKEN: 2,
     r"^(num|n|moe_num)_(local_|routed_)?experts$|^zero_expert_num$": 4,
     r"^(n_groups?|topk_group|mamba_n_?groups|num_expert_group|o_groups)$": 1,
     r"(lora|laurel)_rank$|^hidden_size_per_layer_input$": 8,

@@ -93,6 +93,7 @@ def read(row, template):
     return [(tokenizer.decode(s), tokenizer.decode(s[at])) for s, at in zip(group.sequences, group.scored, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", sorted(TEMPLATES))
 def test_a_row_arrives_whole_or_is_refused(template):
     rng, outcomes = random.Random(template), Counter()

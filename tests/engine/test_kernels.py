@@ -72,6 +72,7 @@ def missing(*_, **__):
     raise RuntimeError("no kernel image is available\nfor this device")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "cause"), [(wrong, "its results differ"), (missing, "no kernel image")])
 def test_a_kernel_that_fails_its_check_is_passed_over(gpu, monkeypatch, caplog, flash_calls, kernel, cause):
     monkeypatch.setattr(attention.varlen, "varlen_attn", kernel)
@@ -99,6 +100,7 @@ def test_flash_stays_on_when_the_first_call_is_under_inference_mode(gpu, flash_c
     assert set(flash_calls) == {torch.bfloat16}
 
 
+@pytest.mark.slow
 def test_flash_inside_selective_checkpointing(gpu, flash_calls):
     def keep_products():
         return torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.mm.default])

@@ -68,6 +68,7 @@ def test_an_adapter_on_a_bf16_base(either_device):
         assert [row["chosen_logps"], row["rejected_logps"]] == pytest.approx(tiny.row_logps(widened, row), abs=5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precompute", [False, True])
 def test_reference_scores_from_training_are_not_set_against_fp32(either_device, precompute):
     options = {"precompute_ref_log_probs": precompute, "learning_rate": 0.0, "trainer": {"eval_dataset": tiny.pairs()}}
@@ -116,6 +117,7 @@ def test_images_are_scored_as_in_fp32(either_device):
     assert tables[0]["chosen_logps"][:] == pytest.approx(tables[1]["chosen_logps"][:], abs=5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(tiny.DEVICE != "cpu", reason="about the CPU")
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_cpu_without_bf16_trains_bf16_weights_in_fp32(monkeypatch, checkpointing):

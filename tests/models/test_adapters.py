@@ -117,6 +117,7 @@ def test_such_a_start_that_was_trained_beforehand_is_never_loaded_on_the_wrong_b
         score_pairs("out", "base", HELD_OUT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option_of_lora(base, option):
     assert_one_set_of_numbers(peft.get_peft_model(base, config_of("LORA", **{option: OPTIONS[option]})))

@@ -32,6 +32,7 @@ def test_the_router_loss_is_of_each_micro_batch_as_in_trl():
 LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 30, "factor": 2.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     [

@@ -80,6 +80,8 @@ def test_each_kind_with_recomputation_and_lora(name, adapter):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_each_kind_in_bf16_on_a_gpus_kernels(monkeypatch, gpu, caplog, name):
+    # With every expert on, rounding cannot send a token elsewhere.
+    monkeypatch.setitem(twins.SIZES, twins.EXPERTS_PER_TOKEN, 4)
     policy = twins.twin(name)
     common = policy, tiny.nudged(policy, 0.005), twins.long_pairs()
     ours, _ = tiny.run(*common, bf16=True)

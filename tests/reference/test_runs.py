@@ -153,6 +153,7 @@ def patch_attribute(patch, model):
     model.model.layers[0].input_layernorm.variance_epsilon = 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [patch_function, patch_forward, patch_attribute])
 @pytest.mark.parametrize("adapter", [False, True])
 def test_stored_scores_are_proved_against_the_model_as_it_is(monkeypatch, caplog, change, adapter):

@@ -52,6 +52,7 @@ def trained_adapter(name="default", config=None):
     return tiny.nudged(peft.get_peft_model(loaded(), config or tiny.lora(), adapter_name=name), 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -144,6 +145,7 @@ def test_each_pair_passes_once_and_a_second_run_only_proves_the_store(passes, ad
     assert row["ref_chosen_logps"] == pytest.approx(tiny.row_logps(tiny.model(), row)[0], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

@@ -64,11 +64,13 @@ def test_bf16_weights_reach_fp32s_margin(way, caplog, adapter):
     assert {weight.dtype for weight in trainer.model.parameters()} == {torch.bfloat16}
 
 
+@pytest.mark.slow
 def test_rounding_to_the_nearest_would_lose_it(gpu, monkeypatch):
     monkeypatch.setattr(updates, "half_weights", lambda _: [])
     assert outcome(trained(stored_in_bf16(), bf16=True))[0] < 0.1 * in_fp32()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_training_loss_follows_fp32s(gpu, dtype):
     trainer = trained(stored_in_bf16().to(dtype), bf16=True)
@@ -83,6 +85,7 @@ def test_other_optimizers(way, options):
     assert outcome(trained(stored_in_bf16(), bf16=True, **options))[0] == pytest.approx(in_fp32(**options)[0], rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_users_own_optimizer_and_scheduler(way):
     model = stored_in_bf16()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, weight_decay=0)
@@ -119,6 +122,7 @@ def test_resuming_gives_the_same_bits_and_the_saved_model_keeps_its_dtype(way, d
     assert saved.dtype == dtype and torch.equal(tiny.weights(saved), tiny.weights(whole.model))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_masters_resumes(way):
     options = {"bf16": True, "save_strategy": "steps", "save_steps": 1}
     tiny.build(
@@ -196,6 +200,7 @@ def test_an_optimizer_that_is_written_by_hand_trains(gpu, caplog, kind):
     assert ("small updates round away" in caplog.text) == (kind is OwnList)
 
 
+@pytest.mark.slow
 def test_a_bf16_adapter_stays_in_bf16_and_trainable_through_loading(gpu):
     every = {"bf16": True, "max_steps": 4, "save_strategy": "steps", "save_steps": 2}
     whole = trained(stored_in_bf16(adapter=True), **every)

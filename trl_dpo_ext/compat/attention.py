@@ -18,8 +18,10 @@ def attention_of(config: PreTrainedConfig) -> str | None:
 
 
 def text_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
-    """The text config, and the copies of it that come with copied layers."""
+    """The text config, and the copies of it in the layers that LoRA's `layer_replication` has copied."""
     text = model.config.get_text_config()
+    if not any(getattr(each, "layer_replication", None) for each in getattr(model, "peft_config", {}).values()):
+        return [text]
     held = (vars(module).get("config") for module in model.modules())
     return list({id(config): config for config in (text, *held) if isinstance(config, type(text))}.values())
 

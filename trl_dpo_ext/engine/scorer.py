@@ -123,6 +123,7 @@ class Scorer:
         """A family without a test may do something to its logits that the head does not know."""
         base = language_model(model)
         if type(base) in self.checked or has_proven_head(model):
+            self.checked.add(type(base))
             return
         scorer = replace(self, precision=replace(self.precision, wide=False), tree=False, pad_to_multiple_of=None)
         layout = scorer.lay_out(model, _sample_pack())

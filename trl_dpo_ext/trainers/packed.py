@@ -56,7 +56,6 @@ class PackedTrainer(OpenTrainer):
         self._parts, self._ranks, self._reference = parts, parts.ranks, parts.reference
         self._step, self._monitor, self._planner = Step(), Monitor(self._scorer.router_load), parts.new_planner()
         self._streams, self._runnable = StreamEnds(parts.ranks), False
-        self._flops_per_token = super().floating_point_ops({"input_ids": torch.zeros(1)})
 
     @property
     def _scorer(self) -> Scorer:
@@ -180,10 +179,6 @@ class PackedTrainer(OpenTrainer):
             metrics = self._monitor.metrics(scored, self._table_of(scored), self.args, self.state, training=True)
             logs.update({name: value for name, value in metrics.items() if not math.isnan(value)})
         super().log(logs, start_time)
-
-    def floating_point_ops(self, inputs: Batch) -> int:
-        """Trainer would count the model's weights again for every micro-batch."""
-        return self._flops_per_token * inputs["input_ids"].numel()
 
     def _writing_checkpoint(self, folder: Path) -> AbstractContextManager[None]:
         return self._parts.saving.checkpoint(folder, self._monitor)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from transformers import PreTrainedModel
 
-from ..models.families import LAYER_TYPES, decoder, layer_types, text_config
+from ..models.families import LAYER_TYPES, decoder, family_of, layer_types, text_config
 from .index import TreeIndex
 from .mixers import convolutions
 
@@ -14,7 +14,7 @@ REMEDY = "Set `prefix_tree=False` in DPOConfig."
 def require_every_layer(index: TreeIndex, model: PreTrainedModel) -> None:
     """After a forward pass."""
     expected = Counter(kind for layer in layer_types(text_config(model)) for kind in LAYER_TYPES[layer])
-    expected["convolution"] = len(convolutions(decoder(model)))
+    expected["convolution"] = len(convolutions(decoder(model))) if family_of(model).mixers else 0
     served = index.calls
     for kind in expected - served:
         raise RuntimeError(
