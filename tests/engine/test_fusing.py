@@ -57,3 +57,9 @@ def test_a_layer_that_cannot_be_compiled_runs_as_it_is(monkeypatch, caplog):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *_, **__: 1 / 0)
     tiny.assert_same_run(*compiled_run(tiny.model(), "inductor")[:2])
     assert caplog.text.count("LlamaDecoderLayer cannot be compiled") == 1
+
+
+def test_attention_dropout_keeps_its_mask_when_the_whole_model_is_compiled():
+    """The one operation that stands for attention would draw another mask in the backward pass."""
+    ours, plain, _ = compiled_run(tiny.model(attention_dropout=0.5), "eager", disable_dropout=False)
+    tiny.assert_same_run(ours, plain)

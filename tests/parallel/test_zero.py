@@ -163,7 +163,7 @@ def test_each_kind_of_family_under_zero3(name):
     assert tiny.error(launch(jobs.of_a_kind, name, zero(3) | {"per_device_train_batch_size": 3})[0], expected) < 1e-4
 
 
-@pytest.mark.parametrize("stage", [None, 2])
+@pytest.mark.parametrize("stage", [None, 2, 3])
 def test_compiled_layers_and_split_rows_on_two_ranks(stage):
     options = {"torch_compile": True, "torch_compile_backend": "aot_eager", "max_pack_tokens": 30}
     assert_same(launch(jobs.train, {"stage": stage} | options)[0], jobs.train({"stage": None, "size": 1}))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from accelerate.utils import align_module_device
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -23,6 +24,7 @@ class LanguageHead:
     ld_alpha: float | None = None
     triton_on: str | None = None  # The type of device on which the Triton kernels have passed their check.
 
+    @torch.compiler.disable  # ZeRO-3 would not see compiled code read the weight.
     def token_scores(
         self, model: PreTrainedModel, hidden: Tensor, targets: Targets, details: bool
     ) -> dict[str, Tensor]:

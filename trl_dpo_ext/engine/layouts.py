@@ -91,7 +91,7 @@ class TreeLayout(Layout):
         self.targets = find_targets(sequences, scored, tree.paths)
         self.counts = np.bincount(np.concatenate(tree.paths))
         self.index = TreeIndex(tree, kernels, share)
-        self.fuser = fuser
+        self.fuser, self.index.fused = fuser, fuser is not None
         self.pictures = TreePictures.of(pack.groups, tree)
         inputs: Batch = {"input_ids": tree.tokens[None], "position_ids": tree.positions[None]}
         if self.pictures.shown:
@@ -104,6 +104,7 @@ class TreeLayout(Layout):
                 self.index.images = self.pictures.blocks
         self.inputs = {name: on_device(values, device) for name, values in inputs.items()}
 
+    @torch.compiler.disable(recursive=False)  # The compiler cannot follow these switches, only the model inside them.
     def run(self, model: PreTrainedModel, inputs: Batch) -> MoeModelOutputWithPast:
         if self.pictures.shown:
             inputs = self.pictures.encoded(backbone(model), inputs)

@@ -44,6 +44,7 @@ class TreeIndex:
         self.query_lengths = [length for length, _ in tree.runs]
         self.images: list[tuple[int, np.ndarray]] = []  # Like runs, for images whose tokens all see each other.
         self.windows: list[int | None] = []  # For each layer, of a model whose layers do not tell theirs.
+        self.fused = False  # Whether the layers that get it are compiled one by one.
         self.ticket = torch.tensor(id(self), device="cpu")  # Compiled code gets this in place of the index.
         _alive[id(self)] = self
         self.calls: Counter[str] = Counter()  # Of attention, convolutions and scans.

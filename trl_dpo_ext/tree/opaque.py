@@ -57,12 +57,18 @@ _backward.register_fake(lambda ticket, number, tensors, grad: [each.new_empty(ea
 _forward.register_autograd(_gradients, setup_context=_remember)
 
 
+@torch.compiler.disable
+def _uncompiled(function: Function, index: TreeIndex, arguments: dict[str, object]) -> Tensor:
+    """Also where accelerate compiles the whole model: there dropout may be on, which a second call would draw anew."""
+    return function(index, **arguments)
+
+
 def over_tree(
     function: Function, index: TreeIndex, shape: Sequence[int], dtype: torch.dtype, **arguments: object
 ) -> Tensor:
     """`function(index, **arguments)`, whose result has this shape and dtype. Arguments are tensors or constants."""
-    if not torch.compiler.is_compiling():
-        return function(index, **arguments)
+    if not (index.fused and torch.compiler.is_compiling()):
+        return _uncompiled(function, index, arguments)
     tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     settings = tuple((name, value) for name, value in arguments.items() if name not in tensors)
     return _forward(
