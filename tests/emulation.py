@@ -18,7 +18,9 @@ from trl_dpo_ext.engine import kernels
 from trl_dpo_ext.tree.index import TreeKernels
 
 AMPERE = kernels.Kernels(
-    TreeKernels(flash=True, flash_sinks=True, efficient=True, fast_mixers=True), triton_head=True, split_products=True
+    TreeKernels(flash=True, flash_sinks=True, wide_heads=True, efficient=True, fast_mixers=True),
+    triton_head=True,
+    split_products=True,
 )
 TURING = kernels.Kernels(TreeKernels(efficient=True, fast_mixers=True), triton_head=True, bf16=False)
 calls = Counter()
@@ -86,12 +88,46 @@ def flash_backward(grad, q, k, v, output, log_sums, q_offsets, k_offsets, *_, sc
     return tuple(grads)
 
 
-def efficient_forward(q, k, v, bias, q_offsets, k_offsets, max_q, max_k, dropout, mask, *, scale, window_size=None):
+def efficient_forward(
+    q, k, v, bias, q_offsets, k_offsets, max_q, max_k, dropout, mask, keep=False, *, scale, window_size=None
+):
     calls["efficient"] += 1
     require(len(q) == 1 and q.size(2) == k.size(2) and mask == 2, "one batch, a key head for each, and a causal mask")
     check_sequences(q[0], k[0], q_offsets, k_offsets, max_q, max_k)
     output, log_sums = attend(q[0], k[0], v[0], q_offsets, k_offsets, scale, (window_size or 0) - 1)
-    return output[None], log_sums, torch.tensor(0), torch.tensor(0), max_q, max_k
+    return output[None], log_sums if keep else torch.empty(0), torch.tensor(0), torch.tensor(0), max_q, max_k
+
+
+def efficient_backward(grad, q, k, v, bias, output, q_offsets, k_offsets, max_q, max_k, log_sums, *_, scale):
+    require(log_sums.numel(), "the forward pass must have kept its log-sums")
+    tensors = (x[0] for x in (grad, q, k, v, output))
+    grads = flash_backward(*tensors, log_sums, q_offsets, k_offsets, scale=scale, window_size_left=-1)
+    return *(each[None] for each in grads), torch.empty(0)
+
+
+def packaged_flash(
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    softmax_scale,
+    causal,
+    window_size=(-1, -1),
+    softcap=0.0,
+):
+    """`flash_attn_varlen_func`, as the FlashAttention packages have it."""
+    calls["packaged"] += 1
+    check_flash(q, k, v)
+    check_sequences(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    require(causal, "the stand-in is causal")
+    outputs = []
+    for *_, values, scores in sequences(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, window_size[0]):
+        capped = (softcap * torch.tanh(scores / softcap)).masked_fill(scores.isinf(), -torch.inf) if softcap else scores
+        outputs.append((capped.softmax(-1) @ values).transpose(0, 1))
+    return torch.cat(outputs).to(q.dtype)
 
 
 def product(left, right, out_dtype):
@@ -109,6 +145,7 @@ for name, function in {
     "_flash_attention_forward": flash_forward,
     "_flash_attention_backward": flash_backward,
     "_efficient_attention_forward": efficient_forward,
+    "_efficient_attention_backward": efficient_backward,
     "mm.dtype": product,
     "addmm.dtype_out": added_product,
 }.items():

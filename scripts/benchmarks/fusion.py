@@ -43,7 +43,9 @@ class Count(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result, name = function(*args, **kwargs or {}), function.__name__
-        if not (function.is_view or name.startswith(("_unsafe_view", "empty", "new_empty"))):
+        if not (
+            function.is_view or function.namespace == "prim" or name.startswith(("_unsafe_view", "empty", "new_empty"))
+        ):
             tensors = [x for x in tree_leaves((args, result)) if isinstance(x, torch.Tensor)]
             moved = sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors)
             self.total += 1, 0 if name.startswith(("mm", "addmm", "bmm")) or "attn" in name else moved

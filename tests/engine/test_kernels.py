@@ -1,11 +1,13 @@
 """The code paths of a GPU: with its own kernels if there is one, and else with the stand-ins of `emulation`."""
 
 import copy
+from dataclasses import replace
 
 import emulation
 import pytest
 import tiny
 import torch
+from transformers import modeling_flash_attention_utils
 
 from trl_dpo_ext import DPOConfig
 from trl_dpo_ext.engine import kernels
@@ -13,8 +15,7 @@ from trl_dpo_ext.tree import attention
 
 DEVICE = torch.device(tiny.DEVICE)
 on_a_cpu = pytest.mark.skipif(tiny.DEVICE != "cpu", reason="emulates another device")
-# FlashAttention has no soft cap and no sinks.
-WRITTEN_OUT = {"gemma2"}  # FlashAttention has no soft cap.
+WRITTEN_OUT = {"gemma2"}  # Torch's FlashAttention has no soft cap.
 
 
 @pytest.fixture(autouse=True)
@@ -31,11 +32,41 @@ def flash_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("width", [12, 64, 128])
+@pytest.mark.parametrize("width", [12, 128, 512])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_kernel_on_offer_passes_its_check(monkeypatch, caplog, dtype, width):
     emulation.emulate(monkeypatch, interpret=True)
-    assert kernels.settle(DEVICE, dtype, width) == kernels.offered_by(DEVICE), caplog.text
+    offer = kernels.offered_by(DEVICE)
+    offer = replace(offer, tree=replace(offer.tree, wide_heads=offer.tree.wide_heads and width > 256))
+    assert kernels.settle(DEVICE, dtype, width) == offer, caplog.text
+
+
+def test_wide_heads_take_one_call_a_layer(gpu, flash_calls):
+    policy = tiny.model(head_dim=320)
+    common = policy, tiny.nudged(policy), tiny.pairs(4)
+    trainer = tiny.build(*copy.deepcopy(common), bf16=True)
+    flash_calls.clear()
+    trainer.train()
+    assert flash_calls == [torch.bfloat16] * 6  # Two layers: to measure memory, for the reference, and to train.
+    assert tiny.error(tiny.weights(trainer.model) - tiny.weights(policy), tiny.run(*common, stock=True)[0]) < 0.05
+
+
+@on_a_cpu
+@pytest.mark.parametrize("sound", [True, False])
+@pytest.mark.parametrize("family", ["gemma2", "qwen3"])
+def test_the_users_own_flash_kernel_runs_with_soft_caps_and_windows(gpu, monkeypatch, caplog, family, sound):
+    kernel = emulation.packaged_flash if sound else missing
+    monkeypatch.setattr(modeling_flash_attention_utils, "_lazy_imports", lambda *_, **__: (None, kernel, *[None] * 3))
+    monkeypatch.setattr(modeling_flash_attention_utils, "_loaded_implementation", None)
+    policy = tiny.model(family)
+    common = policy, tiny.nudged(policy), tiny.pairs(4)
+    exact = tiny.run(*common, stock=True)[0]
+    policy.config._attn_implementation_internal = "flash_attention_3"
+    trainer = tiny.build(*copy.deepcopy(common), bf16=True)
+    emulation.calls.clear()
+    trainer.train()
+    assert tiny.error(tiny.weights(trainer.model) - tiny.weights(policy), exact) < 0.05
+    assert emulation.calls["packaged"] == 6 * sound and ("flash_attention_3 failed" in caplog.text) != sound
 
 
 @pytest.mark.slow

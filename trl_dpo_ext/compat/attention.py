@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_flash_attention_utils
 
+from ..types import Options
 from .patch import attributes
 
 SETTING = "_attn_implementation_internal"
@@ -15,6 +16,25 @@ SETTING = "_attn_implementation_internal"
 
 def attention_of(config: PreTrainedConfig) -> str | None:
     return config._attn_implementation
+
+
+def chosen_flash_attention(
+    name: str,
+    tensors: Sequence[Tensor],
+    lengths: tuple[Tensor, Tensor, int, int],
+    scale: float,
+    window: int | None,
+    cap: float | None,
+) -> Tensor:
+    """The kernel that transformers has loaded under this `attn_implementation`, on sequences of any lengths."""
+    q, k, v = (x[None] for x in tensors)
+    sequences: Options = dict(
+        zip(("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"), lengths, strict=True)
+    )
+    options: Options = {"softmax_scale": scale, "sliding_window": window, "softcap": cap, "attn_implementation": name}
+    return modeling_flash_attention_utils._flash_attention_forward(
+        q, k, v, None, q.size(1), True, **sequences, **options
+    )[0]
 
 
 def text_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:

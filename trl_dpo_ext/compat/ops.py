@@ -19,9 +19,9 @@ def efficient_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: tuple[int, int], scale: float, window: int | None
 ) -> Tensor:
     """CUDA's memory-efficient kernel on sequences of any lengths. Its backward pass would ignore the window."""
-    tensors = (x.contiguous()[None] for x in (q, k, v))
+    tensors, for_backward = (x.contiguous()[None] for x in (q, k, v)), torch.is_grad_enabled()
     return torch.ops.aten._efficient_attention_forward(
-        *tensors, None, *offsets, *longest, 0.0, CAUSAL_FROM_BOTTOM_RIGHT, scale=scale, window_size=window
+        *tensors, None, *offsets, *longest, 0.0, CAUSAL_FROM_BOTTOM_RIGHT, for_backward, scale=scale, window_size=window
     )[0][0]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..models.families import Transform
-from ..tree.attention import attend_at_once, attend_by_run
+from ..tree.attention import WIDEST_HEAD, attend_at_once, attend_by_run
 from ..tree.build import build_tree
 from ..tree.index import TreeIndex, TreeKernels
 from ..tree.mixers import TreeAware
@@ -42,7 +42,10 @@ def _with_gradients(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     return [x.float() for x in (output, *gradients)]
 
 
-def compare_attention(device: torch.device, dtype: torch.dtype, width: int, with_sinks: bool = False) -> Comparison:
+def compare_attention(
+    device: torch.device, dtype: torch.dtype, width: int, with_sinks: bool = False, chosen: str | None = None
+) -> Comparison:
+    """`chosen` is the name of the user's own kernel."""
     prefix = np.arange(9, dtype=np.int32)
     tree = build_tree([np.concatenate([prefix[:cut], prefix + 10 * cut]) for cut in (0, 3, 9)])
     shapes = [(len(tree.tokens), heads, width) for heads in (4, 2, 2)]
@@ -51,8 +54,9 @@ def compare_attention(device: torch.device, dtype: torch.dtype, width: int, with
     sinks = torch.arange(4.0, device=device).requires_grad_() if with_sinks else None
 
     def results(attend: Callable[..., Tensor]) -> list[Tensor]:
-        index = TreeIndex(tree, TreeKernels())
-        outputs = [attend(q, k, v, index, 0.5 * width**-0.5, window, sinks=sinks) for window in (None, 5)]
+        index = TreeIndex(tree, TreeKernels(chosen_flash=chosen))
+        windows, caps = (None, 5) if width <= WIDEST_HEAD else (None,), (None, 0.2) if chosen else (None,)
+        outputs = [attend(q, k, v, index, 0.5 * width**-0.5, w, cap, sinks) for w in windows for cap in caps]
         return _with_gradients(torch.cat(outputs), [q, k, v] if sinks is None else [q, k, v, sinks])
 
     return list(zip(results(attend_at_once), results(attend_by_run), strict=True))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import Module
 
+from ..compat.attention import attention_of
 from ..compat.wrappers import language_model
 from ..models import families
 from ..notices import notify
@@ -42,7 +43,9 @@ def build_scorer(
     asked, own = HALF_DTYPES.get(mixed_precision), [language_model(model).dtype for model in models]
     hybrids = [model for model in models if tree and families.family_of(model).mixers]
     mixers = tuple(dict.fromkeys(each for model in hybrids for each in make_tree_aware(families.decoder(model))))
-    kernels = settle(device, asked or own[0], families.head_width(models[0]) if tree else None, mixers)
+    attention = attention_of(families.text_config(models[0])) or ""
+    width, chosen_flash = families.head_width(models[0]) if tree else None, attention if "flash" in attention else None
+    kernels = settle(device, asked or own[0], width, mixers, chosen_flash)
     precision = Precision(device, None if engine_casts else asked, split_products=kernels.split_products)
     if device.type == "cpu" and not (kernels.bf16 or engine_casts or mixed_precision == "fp16"):
         half_weights = any(dtype.itemsize == 2 for dtype in own)

@@ -30,7 +30,7 @@ def offered_by(device: torch.device) -> Kernels:
     if device.type == "cuda":
         ampere = torch.cuda.is_bf16_supported(including_emulation=False)  # T4 and V100 are older.
         return Kernels(
-            TreeKernels(flash=ampere, flash_sinks=ampere, efficient=True, fast_mixers=True),
+            TreeKernels(flash=ampere, flash_sinks=ampere, wide_heads=ampere, efficient=True, fast_mixers=True),
             True,
             split_products=ampere,
             bf16=ampere,
@@ -43,15 +43,27 @@ def offered_by(device: torch.device) -> Kernels:
 
 
 def settle(
-    device: torch.device, dtype: torch.dtype, head_width: int | None, mixers: tuple[TreeAware, ...] = ()
+    device: torch.device,
+    dtype: torch.dtype,
+    head_width: int | None,
+    mixers: tuple[TreeAware, ...] = (),
+    chosen_flash: str | None = None,
 ) -> Kernels:
-    """The device's kernels that pass their checks in `dtype`. Without a `head_width`, the tree is not in use."""
-    return _checked(offered_by(device), device, dtype, head_width, mixers)
+    """The device's kernels that pass their checks in `dtype`.
+
+    `head_width` is that of the widest heads, or None if the tree is not in use. `chosen_flash` names the user's kernel.
+    """
+    return _checked(offered_by(device), device, dtype, head_width, mixers, chosen_flash)
 
 
 @functools.cache
 def _checked(
-    offer: Kernels, device: torch.device, dtype: torch.dtype, head_width: int | None, mixers: tuple[TreeAware, ...]
+    offer: Kernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_width: int | None,
+    mixers: tuple[TreeAware, ...],
+    chosen: str | None,
 ) -> Kernels:
     def passes(name: str, compare: Callable[..., Comparison], tolerance: float, *arguments: object) -> bool:
         cause = why_it_fails(functools.partial(compare, device, *arguments), device, tolerance)
@@ -66,6 +78,10 @@ def _checked(
         and flash
         and passes("FlashAttention with sinks", compare_attention, 0.03, dtype, width, True)
     )
+    if not (chosen and width and half and passes(chosen, compare_attention, 0.03, dtype, width, False, chosen)):
+        chosen = None
+    wide = offer.tree.wide_heads and half and (head_width or 0) > WIDEST_HEAD
+    wide = wide and passes("attention for wide heads", compare_attention, 0.03, dtype, head_width)
     efficient = offer.tree.efficient and width > 0
     efficient = efficient and passes("memory-efficient attention", compare_attention, 1e-3, torch.float32, width)
     fast_mixers = offer.tree.fast_mixers and half
@@ -74,7 +90,15 @@ def _checked(
     )
     return replace(
         offer,
-        tree=replace(offer.tree, flash=flash, flash_sinks=sinks, efficient=efficient, fast_mixers=fast_mixers),
+        tree=replace(
+            offer.tree,
+            flash=flash,
+            flash_sinks=sinks,
+            chosen_flash=chosen,
+            wide_heads=wide,
+            efficient=efficient,
+            fast_mixers=fast_mixers,
+        ),
         triton_head=offer.triton_head and passes("the Triton head", compare_head, 0.03, dtype),
         split_products=offer.split_products and passes("the product of bf16 into fp32", compare_product, 1e-4),
     )

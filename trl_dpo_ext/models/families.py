@@ -157,7 +157,11 @@ def why_no_tree(model: Module) -> str | None:
 
 
 def head_width(model: Module) -> int:
-    """Of one attention head's queries and keys, in the first layer of a model that runs on the tree."""
-    config = text_config(model).per_layer_config[0]
-    stated = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
-    return stated or config.hidden_size // config.num_attention_heads
+    """Of the widest attention head's queries and keys, in a model that runs on the tree."""
+
+    def width(config: PreTrainedConfig) -> int:
+        stated = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+        return stated or config.hidden_size // config.num_attention_heads
+
+    config = text_config(model)
+    return max(width(config.per_layer_config[layer]) for layer in range(config.num_hidden_layers))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from transformers import AttentionInterface
 
+from ..compat.attention import chosen_flash_attention
 from ..compat.ops import efficient_attention
 from ..types import Options
 from .guard import REMEDY
@@ -86,23 +87,32 @@ def _widened(x: Tensor, width: int) -> Tensor:
 
 
 def attend_at_once(
-    q: Tensor, k: Tensor, v: Tensor, index: TreeIndex, scale: float, window: int | None, sinks: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    index: TreeIndex,
+    scale: float,
+    window: int | None,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """One variable-length call for all runs: FlashAttention, or in fp32 the memory-efficient kernel."""
+    """One variable-length call for all runs: FlashAttention, or where it has none the memory-efficient kernel."""
     nodes, key_lengths, offsets = index.keys(window, k.device)
     longest, own_width = (max(index.query_lengths), max(key_lengths)), v.size(-1)
     # The kernels want one width, a multiple of 8. Zeros add nothing to a score or to an output.
     width = 8 * math.ceil(max(q.size(-1), own_width) / 8)
     q, k, v = (_widened(x, width) for x in (q, gather(k, nodes), gather(v, nodes)))
-    if q.dtype == torch.float32:
+    if q.dtype == torch.float32 or width > WIDEST_HEAD:
         k, v = _one_per_query(k, q), _one_per_query(v, q)
         return efficient_attention(q, k, v, offsets, longest, scale, window)[..., :own_width]
+    lengths = offsets[0], offsets[1], *longest
+    if (name := index.kernels.chosen_flash) and sinks is None:
+        return chosen_flash_attention(name, (q.contiguous(), k, v), lengths, scale, window, cap)[..., :own_width]
     options: Options = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
     if _takes_grouped_queries(varlen.varlen_attn):
         options["enable_gqa"] = True
     else:
         k, v = _one_per_query(k, q), _one_per_query(v, q)
-    lengths = offsets[0], offsets[1], *longest
     if sinks is not None:
         return WithSinks.apply(q.contiguous(), k, v, sinks, lengths, options)[..., :own_width]
     return cast(Tensor, varlen.varlen_attn(q.contiguous(), k, v, *lengths, **options))[..., :own_width]
@@ -113,10 +123,14 @@ def _takes_grouped_queries(kernel: Callable[..., object]) -> bool:
     return "enable_gqa" in inspect.signature(kernel).parameters
 
 
-def _has_one_call_kernel(q: Tensor, kernels: TreeKernels, has_sinks: bool) -> bool:
-    if q.dtype == torch.float32:
-        return kernels.efficient and not (has_sinks or torch.is_grad_enabled())
-    return (kernels.flash_sinks if has_sinks else kernels.flash) and q.element_size() == 2 and q.size(-1) <= WIDEST_HEAD
+def _has_one_call_kernel(q: Tensor, kernels: TreeKernels, window: int | None, capped: bool, has_sinks: bool) -> bool:
+    if q.element_size() != 2:
+        return kernels.efficient and q.dtype == torch.float32 and not (capped or has_sinks or torch.is_grad_enabled())
+    if q.size(-1) > WIDEST_HEAD:
+        return kernels.wide_heads and not (capped or has_sinks or window)
+    if has_sinks:
+        return kernels.flash_sinks and not capped
+    return bool(kernels.chosen_flash) or (kernels.flash and not capped)
 
 
 def _within_images(
@@ -160,8 +174,8 @@ def _attend(
     dtype = torch.promote_types(value.dtype, torch.float32) if index.kernels.always_fp32 else value.dtype
     q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
     with torch.autocast(q.device.type, enabled=False):
-        if _has_one_call_kernel(q, index.kernels, sinks is not None) and not (cap or dropout):
-            output = attend_at_once(q, k, v, index, scale, window, sinks)
+        if _has_one_call_kernel(q, index.kernels, window, bool(cap), sinks is not None) and not dropout:
+            output = attend_at_once(q, k, v, index, scale, window, cap, sinks)
         else:
             output = attend_by_run(q, k, v, index, scale, window, cap, sinks, dropout)
         if index.images:

@@ -24,6 +24,8 @@ class TreeKernels:
 
     flash: bool = False  # All runs in one call, in half precision.
     flash_sinks: bool = False  # The same with attention sinks.
+    chosen_flash: str | None = None  # The name of the user's own FlashAttention, which also has soft caps.
+    wide_heads: bool = False  # All runs in one call, in half precision, for heads too wide for FlashAttention.
     efficient: bool = False  # All runs in one call, in fp32 and without gradients.
     always_fp32: bool = False  # For a device that gains nothing from rounding queries and keys.
     fast_mixers: bool = False  # A hybrid's own kernels for convolutions and scans, in half precision.
