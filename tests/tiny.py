@@ -241,3 +241,23 @@ def vision_pairs(image_counts=(1,) * 8):
         row["prompt"] = "<image>" * count + row["prompt"] + "long " * 30 * (index % 3 == 1)
         row["images"] = [Image.fromarray(rng.integers(255, size=(8, 8, 3), dtype=np.uint8)) for _ in range(count)]
     return Dataset.from_list(data)
+
+
+def reward_model(family="llama", seed=0, **changes):
+    torch.manual_seed(seed)
+    return transformers.AutoModelForSequenceClassification.from_config(config(family, **{"num_labels": 1} | changes))
+
+
+def reward_trainer(model=None, data=None, *, cls=None, stock=False, trainer=None, **changes):
+    package = trl if stock else trl_dpo_ext
+    return (cls or package.RewardTrainer)(
+        reward_model() if model is None else model,
+        package.RewardConfig(**settings(**changes)),
+        train_dataset=pairs() if data is None else data,
+        **{"processing_class": tokenizer(), **(trainer or {})},
+    )
+
+
+def one_reward(module, text):
+    """From the model's own forward pass, on that text and an end token alone."""
+    return module(input_ids=torch.tensor([_tokenizer().encode(text + "</s>")], device=module.device)).logits[0, 0]

@@ -17,7 +17,7 @@ OLD_OPTIONS = {
     **dict.fromkeys(("padding_value", "label_pad_token_id"), "set `tokenizer.pad_token`"),
     "tokenizer": "pass `processing_class=tokenizer`",
     "rpo_alpha": "use `loss_type=['sigmoid', 'sft']` with `loss_weights=[1.0, rpo_alpha]`",
-    "reference_free": "override `dpo_loss` and leave its `reference` unused",
+    "reference_free": "use `loss_type` 'simpo', 'orpo' or 'cpo'",
     "ref_model_init_kwargs": "load the reference yourself and pass it as `ref_model`",
     "generate_during_eval": "add `trl_dpo_ext.SampleAnswersCallback`",
     "evaluation_strategy": "use `eval_strategy`",

@@ -35,6 +35,8 @@ class Comparison:
     divergence: str = "reverse_kl"
     alpha: float = 0.5
     tau: float = 0.05
+    gamma: float = 0.5  # SimPO's.
+    penalty: float = 50.0  # DPOP's lambda.
 
     @property
     def chosen_reward(self) -> Tensor:
@@ -59,6 +61,7 @@ class Comparison:
 
 
 Loss = Callable[[Comparison], Tensor]
+OwnReward = Callable[[Tensor, Tensor, float], Tensor]  # Of an answer's log-probability, its length and beta.
 
 
 @dataclass(frozen=True)
@@ -70,17 +73,19 @@ class LossSpec:
     couples_pairs: bool = False  # A pair's loss depends on the others in its micro-batch, which must stay together.
     token_mean: bool = False  # It is a mean over the tokens of the step, and not over its pairs.
     compares_rankings: bool = False
+    needs_reference: bool = True
+    reward: OwnReward | None = None  # What it compares in place of the implicit reward.
 
 
 LOSSES: dict[str, LossSpec] = {}
 
 
-def loss_type(**traits: bool) -> Callable[[Loss], Loss]:
+def loss_type(reward: OwnReward | None = None, **traits: bool) -> Callable[[Loss], Loss]:
     """Makes a function a `loss_type` of its own name. `traits` are those of `LossSpec`."""
 
     def enter(function: Loss) -> Loss:
         assert function.__name__ not in LOSSES
-        LOSSES[function.__name__] = LossSpec(function, **traits)
+        LOSSES[function.__name__] = LossSpec(function, reward=reward, **traits)
         return function
 
     return enter
@@ -179,7 +184,7 @@ def discopop(c: Comparison) -> Tensor:
     return -torch.sigmoid(-blend) * logsigmoid(c.margin) + torch.exp(logsigmoid(blend) - c.margin)
 
 
-@loss_type(token_mean=True)
+@loss_type(token_mean=True, needs_reference=False)
 def sft(c: Comparison) -> Tensor:
     """Scaled so that the mean over a step's pairs is the mean over its chosen tokens."""
     return c.policy.details["chosen_nll"] / c.policy.details["mean_chosen_length"]
@@ -207,6 +212,66 @@ def plackett_luce(c: Comparison) -> Tensor:
     terms = peak + torch.exp(-peak).index_add(0, winner, torch.exp(exponent - peak[winner])).log()
     share_of_row = zeros.index_add(0, winner, c.policy.details["row_share"])
     return terms[winner] / share_of_row[winner].clamp(min=1e-9)
+
+
+@loss_type(takes_smoothing=True)
+def dpop(c: Comparison) -> Tensor:
+    """DPO-Positive (arXiv 2402.13228), equation 3: the margin shrinks by what the chosen answer has lost."""
+    lost = torch.relu(c.reference.chosen_logps - c.policy.chosen_logps)
+    return bradley_terry(c.margin - c.beta * c.penalty * lost, c.label_smoothing)
+
+
+# Losses without a reference. Each has a reward of its own.
+
+
+def summed_logps(logps: Tensor, lengths: Tensor, beta: float) -> Tensor:
+    return beta * logps
+
+
+def mean_logps(logps: Tensor, lengths: Tensor, beta: float) -> Tensor:
+    return beta * logps / lengths.clamp(min=1)
+
+
+def log_odds(logps: Tensor, lengths: Tensor, beta: float) -> Tensor:
+    """log(p / (1 - p)), where p is the geometric mean of the tokens' probabilities."""
+    log_p = mean_logps(logps, lengths, 1.0).clamp(max=-1e-7)  # Rounding can make p exactly 1.
+    return log_p - torch.log(-torch.expm1(log_p))
+
+
+def own_margin(c: Comparison, reward: OwnReward) -> Tensor:
+    chosen = reward(c.policy.chosen_logps, c.policy.chosen_lengths, c.beta)
+    rejected = reward(c.policy.rejected_logps, c.policy.rejected_lengths, c.beta)
+    return chosen - rejected
+
+
+@loss_type(mean_logps, needs_reference=False, takes_smoothing=True)
+def simpo(c: Comparison) -> Tensor:
+    """SimPO (arXiv 2405.14734), equation 6."""
+    return bradley_terry(own_margin(c, mean_logps) - c.gamma, c.label_smoothing)
+
+
+@loss_type(log_odds, needs_reference=False)
+def orpo(c: Comparison) -> Tensor:
+    """ORPO (arXiv 2403.07691), equation 6, with beta for its lambda."""
+    return sft(c) - c.beta * logsigmoid(own_margin(c, log_odds))
+
+
+@loss_type(summed_logps, needs_reference=False, takes_smoothing=True)
+def cpo(c: Comparison) -> Tensor:
+    """CPO (arXiv 2401.08417): the preference term, plus the negative log-likelihood of the chosen answer."""
+    return bradley_terry(own_margin(c, summed_logps), c.label_smoothing) + sft(c)
+
+
+def own_reward(names: list[str]) -> OwnReward | None:
+    """The reward that is logged in a run without a reference. None if the run has one, as "sft" alone does in TRL."""
+    if any(LOSSES[name].needs_reference for name in names):
+        return None
+    return next((LOSSES[name].reward for name in names if LOSSES[name].reward), None)
+
+
+def reward_model_loss(chosen: Tensor, rejected: Tensor, wanted_margin: Tensor, centering: float) -> Tensor:
+    """The DPO paper's equation 2. It sees only differences, so `centering` pulls the rewards' sum to zero."""
+    return -logsigmoid(chosen - rejected - wanted_margin) + centering * (chosen + rejected) ** 2
 
 
 def couples_pairs(names: list[str], weighted: bool) -> bool:

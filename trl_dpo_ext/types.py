@@ -62,6 +62,7 @@ class Group:
     storable: bool = True  # False if anything but these tokens affects the scores.
     filler: bool = False  # Runs only so that ranks make the same calls, and counts for nothing.
     pictures: list[Picture] = field(default_factory=list)
+    margin: float = 0.0  # By how much a reward model should prefer the chosen answer.
 
     def keyed(self, key: Callable[[bytes], int]) -> list[np.ndarray]:
         """The sequences, with `key` of each image's digest in place of its tokens."""

@@ -12,6 +12,7 @@ import argparse
 import copy
 import importlib
 import json
+import math
 import os
 import resource
 import statistics
@@ -32,6 +33,7 @@ ROWS = {
     "ours-checkpointing": "trl_dpo_ext, checkpointing on, cold",
     "ours-grouped": "trl_dpo_ext, grouped by prompt, cold",
     "ours-compiled": "trl_dpo_ext, torch_compile, cold",
+    "ours-simpo": "trl_dpo_ext, SimPO: no reference",
     "trl-liger": "TRL, fastest settings with Liger",
     "ours-warm": "trl_dpo_ext, reference scores stored",
 }
@@ -40,6 +42,7 @@ SIMPLE_ROWS = {
     "ours-checkpointing": {"activation_checkpointing": True},
     "ours-grouped": {"train_sampling_strategy": "group_by_prompt"},
     "ours-compiled": {"torch_compile": True},
+    "ours-simpo": {"loss_type": "simpo", "beta": 2.0},
 }
 
 
@@ -79,21 +82,29 @@ def zero_settings(stage: int, cuda: bool) -> dict[str, Any]:
 def measure(options: argparse.Namespace) -> None:
     """Run one row in this process and leave its figures in the scratch folder."""
     import torch
+    import transformers
     from datasets import load_dataset
-    from synthetic import with_random_images
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+    from synthetic import as_pairs, with_random_images
 
     if options.emulate:
         emulate_gpu()
     row, scratch, cuda = options.measure, Path(options.scratch), torch.cuda.is_available()
     package = importlib.import_module("trl" if row.startswith("trl") else "trl_dpo_ext")
-    trainer_class, config_class = package.DPOTrainer, package.DPOConfig
+    kind = "Reward" if options.reward else "DPO"
+    trainer_class, config_class = getattr(package, f"{kind}Trainer"), getattr(package, f"{kind}Config")
     data = load_dataset("json", data_files=options.file, split="train", cache_dir=str(scratch / row))
     data = data.select(range(options.skip, options.skip + options.pairs))
     data = with_random_images(data) if options.images else data
-    tokenizer = AutoProcessor.from_pretrained(options.model)
-    auto = AutoModelForImageTextToText if options.images else AutoModelForCausalLM
-    step_size = options.batch_size * options.accumulation
+    tokenizer = transformers.AutoProcessor.from_pretrained(options.model)
+    head = "SequenceClassification" if options.reward else "ImageTextToText" if options.images else "CausalLM"
+    auto, labels = getattr(transformers, f"AutoModelFor{head}"), {"num_labels": 1} if options.reward else {}
+    step_size, pairs = options.batch_size * options.accumulation, len(data)
+    if "completions" in data.column_names:
+        written_out = as_pairs(data)
+        pairs = len(written_out)
+        if row.startswith("trl"):  # It takes pairs only, so it gets them in as many steps.
+            options.accumulation = math.ceil(options.accumulation * pairs / len(data))
+            data, step_size = written_out, options.batch_size * options.accumulation
     settings = {
         "output_dir": str(scratch / row),
         "use_cpu": not cuda,
@@ -110,37 +121,42 @@ def measure(options: argparse.Namespace) -> None:
     }
     if options.zero:
         settings |= zero_settings(options.zero, cuda)
-    if row.startswith("ours"):
+    if row.startswith("ours") and not options.reward:
         settings["ref_store"] = str(scratch / ("store" if row in ("ours", "ours-warm") else f"store-{row}"))
     args = config_class(**settings)  # Before the model, so that ZeRO-3 loads it sharded.
     reference = None
+    torch.manual_seed(0)
     if options.from_config:
-        torch.manual_seed(0)
         with torch.device(args.device):
-            config = AutoConfig.from_pretrained(options.model)
+            config = transformers.AutoConfig.from_pretrained(options.model, **labels)
             model = auto.from_config(config, dtype=getattr(torch, options.from_config))
         for weight in model.parameters():  # As in a real checkpoint, which is stored in bf16.
             weight.data.copy_(weight.data.bfloat16())
-        if (row.startswith("trl") or options.task == "score") and not options.lora:  # The weights are not on disk.
+        # The weights are not on disk.
+        if (row.startswith("trl") or options.task == "score") and not (options.lora or options.reward):
             reference = copy.deepcopy(model)
     else:
-        model = auto.from_pretrained(options.model, dtype=torch.float32)
+        model = auto.from_pretrained(options.model, dtype=torch.float32, **labels)
     peft_config = None
     if options.lora:
         from peft import LoraConfig
 
-        peft_config = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+        peft_config = LoraConfig(
+            r=16, target_modules="all-linear", task_type="SEQ_CLS" if options.reward else "CAUSAL_LM"
+        )
 
     def report(**figures: Any) -> None:
-        pairs = options.steps * step_size if options.steps else len(data)
+        count = options.steps * step_size if options.steps else pairs
         peak = torch.cuda.max_memory_allocated() if cuda else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        figures.update(seconds=time.perf_counter() - start, set_up=set_up, peak=peak, pairs=pairs)
+        figures.update(seconds=time.perf_counter() - start, set_up=set_up, peak=peak, pairs=count)
+        # Otherwise its steps hold other rows, or it has another loss.
+        figures["comparable"] = row not in ("ours-grouped", "ours-simpo") and "completions" not in data.column_names
         if figures["losses"] and options.task in ("train", "evaluate"):
             from arithmetic import matmul_rate, operations
 
             half = cuda or (args.bf16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
             figures["rate"] = matmul_rate(args.device, torch.bfloat16 if half else torch.float32)
-            if row == "ours" and options.processes == 1 and not (options.images or options.steps):
+            if row == "ours" and options.processes == 1 and not (options.images or options.steps or options.reward):
                 figures["operations"] = operations(trainer, step_size, options.task == "train")
         figures["aside"] = time.perf_counter() - start - figures["seconds"]
         (scratch / f"{row}.{os.environ.get('RANK', 0)}.json").write_text(json.dumps(figures))
@@ -151,16 +167,15 @@ def measure(options: argparse.Namespace) -> None:
 
     start, set_up = time.perf_counter(), 0.0
     if options.task == "score" and row.startswith("ours"):
-        shared = {"max_length": options.max_length, "ref_store": settings["ref_store"]}
-        data = package.score_pairs(
-            model.to(args.device), reference or options.model, data, processing_class=tokenizer, **shared
-        )
+        shared = {"max_length": options.max_length, "ref_store": settings.get("ref_store")}
+        reference = None if options.reward else reference or options.model
+        data = package.score_pairs(model.to(args.device), reference, data, processing_class=tokenizer, **shared)
         report(losses=[-torch.tensor(data["probability"][:]).log().mean().item()])
         return
     job = "evaluate" if options.task == "score" else options.task  # TRL's nearest to `score_pairs`.
     trainer = trainer_class(
         model,
-        reference,
+        *([] if options.reward else [reference]),
         args=args,
         train_dataset=data,
         eval_dataset=data if job == "evaluate" else None,
@@ -221,7 +236,7 @@ def table(results: dict[str, dict[str, Any]]) -> str:
         more, less, gap = ">", "<", "-"
         if trl["losses"] is not None:
             more = less = ""
-        if trl["losses"] is not None and "grouped" not in name:  # Its steps hold other rows.
+        if trl["losses"] is not None and ours["comparable"]:
             gap = f"{max((abs(a - b) for a, b in zip(ours['losses'], trl['losses'], strict=True)), default=0):.1e}"
         cells = f"{more}{trl['seconds'] / ours['seconds']:.2f}x", f"{less}{ours['peak'] / trl['peak']:.0%}", gap
         lines.append(f"{name:40}" + "".join(f"{cell:>10}" for cell in cells))
@@ -258,7 +273,8 @@ def main() -> None:
     parser.add_argument("--from-config", metavar="DTYPE", help="use random weights of this dtype, such as float32")
     parser.add_argument("--images", action="store_true", help="give each row a random image, for a vision model")
     parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--rows", nargs="*", choices=ROWS, default=["trl", "trl-fast", "ours", "ours-warm"])
+    parser.add_argument("--reward", action="store_true", help="time RewardTrainer in place of DPOTrainer")
+    parser.add_argument("--rows", nargs="*", choices=ROWS, default=["trl", "trl-fast", "ours"])
     parser.add_argument("--time-limit", type=float, default=900, help="seconds after which a row is stopped")
     parser.add_argument("--results", type=Path, help="a JSON file that keeps the figures; its other rows are shown too")
     parser.add_argument("--profile", type=Path, help="a text file for the operations that take the most time")

@@ -21,10 +21,11 @@ import numpy as np
 import torch
 import trl
 from harness import process_seconds, timed
+from synthetic import as_pairs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_dpo_ext import DPOConfig, DPOTrainer, bradley_terry_metrics, load_preferences, write_report
-from trl_dpo_ext.data.groups import group_from_row, ranked_pairs
+from trl_dpo_ext.data.groups import group_from_row
 from trl_dpo_ext.data.prepare import Limits, prepare
 from trl_dpo_ext.engine.memory import CPU_TARGET
 from trl_dpo_ext.engine.packing import Budget, rectangle, regroup, spread
@@ -93,12 +94,7 @@ def loading(data: str, count: str) -> None:
 def ranked(data: str) -> None:
     """Pairs a second in one step of 8 ranked rows, and in one of 8 of the file's pairs written out and shuffled."""
     rows = load_preferences(data)
-    pairs = [
-        {"prompt": row["prompt"], "chosen": row["completions"][chosen], "rejected": row["completions"][rejected]}
-        for row in rows
-        for chosen, rejected in ranked_pairs(row["scores"])
-    ]
-    for name, everything in (("ranked", rows), ("pairs", datasets.Dataset.from_list(pairs))):
+    for name, everything in (("ranked", rows), ("pairs", as_pairs(rows))):
         args = DPOConfig("outputs", ref_store="off", max_steps=1, save_strategy="no", disable_tqdm=True)
         trainer = DPOTrainer(MODEL, args=args, train_dataset=everything)
         steps = [batch["pack"].groups for batch in trainer.get_train_dataloader()]

@@ -1,5 +1,6 @@
 """Models and data for benchmarks that download nothing."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -45,6 +46,18 @@ def with_random_images(rows: Dataset) -> Dataset:
 
     pixels = np.random.default_rng(0).integers(255, size=(len(rows), 224, 224, 3), dtype=np.uint8)
     return Dataset.from_list([row | {"images": [Image.fromarray(own)]} for row, own in zip(rows, pixels, strict=True)])
+
+
+def as_pairs(ranked: Dataset) -> Dataset:
+    """Every comparison within each ranked row, as a row of its own."""
+    return Dataset.from_list(
+        [
+            {"prompt": row["prompt"], "chosen": row["completions"][chosen], "rejected": row["completions"][rejected]}
+            for row in ranked
+            for (chosen, high), (rejected, low) in itertools.product(enumerate(row["scores"]), repeat=2)
+            if high > low
+        ]
+    )
 
 
 def write_pairs(path: Path, count: int, prompt: int, answer: int, exact: bool = False) -> None:

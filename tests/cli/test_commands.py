@@ -151,3 +151,25 @@ def test_a_run_is_not_overwritten_and_scores_itself():
     assert Path("start/model.safetensors").exists()
     assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-1"]
     assert not Path("run/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("adapter", [[], ["--use_peft"]])
+def test_the_whole_loop(adapter):
+    main(["reward", *COMMON, "--output_dir", "judge", "--max_steps", "2", "--report_to", "none", *adapter])
+    main(["score", "--model", "judge", "--data", "pairs.jsonl"])
+    assert Path("scores.html").exists() and "chosen_logps" not in Dataset.from_parquet("scores.parquet").column_names
+    main(["sample", *COMMON, "--judge", "judge", "--max_new_tokens", "4", "-n", "3", "--chat"])
+    main(["score", "--model", "judge", "--data", "ranked.jsonl", "--output", "again.jsonl"])
+    for row in Dataset.from_json("again.jsonl"):
+        assert row["chosen_reward"] == pytest.approx(row["scores"][row["chosen_index"]], abs=1e-5)
+    main(["train", "--model_name_or_path", "model", "--dataset_name", "ranked.jsonl", "--output_dir", "next"])
+    assert json.loads(Path("next/trainer_state.json").read_text())["global_step"] == 3
+
+
+def test_sample_takes_a_function_from_a_file():
+    Path("judges.py").write_text("def short(prompts, answers):\n    return [-len(answer) for answer in answers]\n")
+    main(["sample", *COMMON, "--judge", "judges.py:short", "--max_new_tokens", "4"])
+    row = json.loads(Path("ranked.jsonl").read_text(encoding="utf-8").split("\n")[0])
+    assert row["scores"] == [-len(answer) for answer in row["completions"]]
+    with pytest.raises(SystemExit, match="has no function `long`"):
+        main(["sample", *COMMON, "--judge", "judges.py:long", "--output", "other.jsonl"])

@@ -20,6 +20,8 @@ def test_the_check_counts_everything():
     assert data["_row"] == [0, 1, 2, 3, 4]
     assert {finding: found.tolist() for finding, found in check.findings(prepared(rows[3:4])[1]).items()} == {
         "dropped, as the prompt fills max_length": [5],
+        "dropped, as prompt and answer are longer than max_length": [],
+        "without their answers that are longer than max_length": [],
         "dropped, as all scores are tied": [],
         "cut at max_length": [4],
         "with an answer that lost its end token": [4],

@@ -13,7 +13,7 @@ import twins
 import vision
 from ranks import zero
 
-from trl_dpo_ext import DPOConfig, DPOTrainer, SampleAnswersCallback
+from trl_dpo_ext import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SampleAnswersCallback
 from trl_dpo_ext.engine import kernels
 from trl_dpo_ext.parallel.shards import gathered_state_dict, is_partitioned, local_part
 from trl_dpo_ext.trainers import updates
@@ -247,3 +247,17 @@ def fsdp2(options):
         "policy": held(trainer.model),
         "reference": trainer.ref_model and held(trainer.ref_model),
     }
+
+
+def reward_model(stage, size=2, adapter=False):
+
+    launch = zero(stage) if size > 1 else {"use_cpu": True}
+    data = tiny.pairs(TRAIN).add_column("margin", [row / 9 for row in range(TRAIN)])
+    options = STEPS | launch | {"per_device_train_batch_size": 4 // size, "center_rewards_coefficient": 0.01}
+    args = RewardConfig(**tiny.settings(**options, eval_strategy="steps", eval_steps=2))
+    model = "reward-adapter" if adapter else "reward"
+    trainer = RewardTrainer(model, args, train_dataset=data, eval_dataset=tiny.pairs(HELD_OUT, 1))
+    trainer.evaluate()
+    trainer.train()
+    trainer.save_model(f"final-{size}")
+    return outcome(trainer) | {"policy": held(trainer.model), "margins": trainer.score(tiny.pairs(5, 2))["margin"][:]}

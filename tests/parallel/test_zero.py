@@ -15,7 +15,9 @@ import twins
 import vision
 from datasets import Dataset
 from ranks import ON_THE_CPU, free_port, launch, zero
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from trl_dpo_ext import score_pairs
 
 pytestmark = pytest.mark.slow
 
@@ -278,3 +280,24 @@ def test_accelerate_launch_with_a_shipped_config():
     assert len(list(Path("out/checkpoint-4").glob("global_step4/zero_pp_rank_*_model_states.pt"))) == 2
     saved = tiny.weights(AutoModelForCausalLM.from_pretrained("out"))
     torch.testing.assert_close(saved, jobs.train(ALONE | {"output_dir": "alone"})["weights"], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("stage", "adapter"), [(None, False), (2, True), (3, False), (3, True)])
+def test_a_reward_model_on_two_processes_gives_the_result_of_one(stage, adapter):
+    tiny.reward_model().save_pretrained("reward")
+    tiny.tokenizer().save_pretrained("reward")
+    base = AutoModelForSequenceClassification.from_pretrained("reward")
+    peft.get_peft_model(base, tiny.lora(task_type="SEQ_CLS")).save_pretrained("reward-adapter")
+    expected = jobs.reward_model(None, 1, adapter)
+    for result in launch(jobs.reward_model, stage, 2, adapter):
+        assert_same(result, expected)
+        assert result["margins"] == pytest.approx(expected["margins"], abs=1e-5)
+        assert result["policy"] == expected["policy"] // (2 if stage == 3 else 1)
+    assert score_pairs("final-2", None, tiny.pairs(5, 2))["margin"][:] == pytest.approx(expected["margins"], abs=1e-5)
+
+
+def test_a_loss_without_a_reference_under_zero3():
+    options = {"loss_type": "orpo", "eval_strategy": "steps", "eval_steps": 2}
+    expected = jobs.train(ALONE | options)
+    for result in launch(jobs.train, {"stage": 3} | options):
+        assert_same(result, expected)

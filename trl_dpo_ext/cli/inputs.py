@@ -45,16 +45,23 @@ def _couples(words: list[str], form: str) -> list[list[str]]:
     return [word.split("=", 1) for word in words]
 
 
+def column_names(own: DataArguments | Namespace) -> dict[str, str]:
+    """In a YAML config, this option and --verdicts may be mappings, as in Python."""
+    columns = own.columns or {}
+    return (
+        dict(_couples(columns, "--columns takes OURS=YOURS, such as chosen=best"))
+        if isinstance(columns, list)
+        else columns
+    )
+
+
 def load_rows(name: str, split: str, config: str | None, own: DataArguments | Namespace) -> Dataset:
-    """In a YAML config, both options may be mappings, as in Python."""
-    columns, verdicts = own.columns or {}, own.verdicts or {}
-    if isinstance(columns, list):
-        columns = dict(_couples(columns, "--columns takes OURS=YOURS, such as chosen=best"))
+    verdicts = own.verdicts or {}
     if isinstance(verdicts, list):  # With the value first, -1 would be taken for a flag.
         verdicts = {
             value: meaning for meaning, value in _couples(verdicts, "--verdicts takes MEANING=VALUE, such as first=A")
         }
-    return load_preferences(name, columns, split, config, chat=own.chat, verdicts=verdicts)
+    return load_preferences(name, column_names(own), split, config, chat=own.chat, verdicts=verdicts)
 
 
 def split_off(dataset: Dataset | IterableDataset, own: DataArguments | Namespace) -> tuple[Dataset, Dataset]:

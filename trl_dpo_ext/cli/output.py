@@ -1,4 +1,4 @@
-"""Keeps `train` from overwriting a model or a run unasked."""
+"""Keeps a command from overwriting a model or a run unasked."""
 
 import re
 import shutil

@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
 
     with importing():
         from ..metrics.report import write_report
-        from ..metrics.table import SCORE_COLUMNS, table_metrics
+        from ..metrics.table import SCORE_COLUMNS, score_columns, table_metrics
         from ..scoring import score_pairs
 
     if missing := set(options.by or []) - {*dataset.column_names, *SCORE_COLUMNS}:
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     table = score_pairs(model, options.ref_model, dataset, options.beta, max_length=options.max_length or "run")
     write_table(table, output)
     write_report(table, report, model if Path(model).is_dir() else None, options.by)
-    found = table_metrics({name: table.data.column(name).to_numpy() for name in SCORE_COLUMNS})
+    found = table_metrics({name: table.data.column(name).to_numpy() for name in score_columns(table.column_names)})
     print(
         f"{len(table):,} pairs, accuracy {found['accuracy']:.3f} (95% interval {found['accuracy_low']:.3f} to "
         f"{found['accuracy_high']:.3f}). Wrote {output} and {report}"

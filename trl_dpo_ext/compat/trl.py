@@ -2,10 +2,11 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import trl
+from transformers import Trainer
 
 from .patch import attributes
 from .wrappers import language_model
@@ -14,12 +15,16 @@ from .wrappers import language_model
 LOSS_METHOD, PRECOMPUTE_METHOD = "_compute_loss", "_precompute_ref_logps"
 
 
+def without_data(trainer: Trainer) -> AbstractContextManager[None]:
+    return attributes(trainer, _prepare_dataset=lambda dataset, *_: dataset)
+
+
 @contextmanager
 def without_data_or_reference(trainer: trl.DPOTrainer, args: trl.DPOConfig) -> Iterator[None]:
     """Around the constructor. Give it any `ref_model`, which keeps it from loading one."""
     with (
         attributes(args, precompute_ref_log_probs=False, sync_ref_model=False, padding_free=False),
-        attributes(trainer, _prepare_dataset=lambda dataset, *_: dataset),
+        without_data(trainer),
     ):
         yield
     _remove_fused_head(language_model(trainer.model))
@@ -34,5 +39,5 @@ def _remove_fused_head(model: Any) -> None:
         model.forward = own
 
 
-def has_images(trainer: trl.DPOTrainer) -> bool:
-    return trainer._is_vision_dataset
+def has_images(trainer: Trainer) -> bool:
+    return getattr(trainer, "_is_vision_dataset", False)

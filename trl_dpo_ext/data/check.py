@@ -36,6 +36,7 @@ class Facts(NamedTuple):
     no_prompt: int = 0
     untemplated: int = 0
     joined: int = 0
+    too_long: int = 0  # Answers that a reward model leaves out.
 
 
 def facts_of(
@@ -61,6 +62,14 @@ def facts_of(
     )
 
 
+def facts_of_whole(group: Group, prompt_length: int, lengths: list[int], max_length: int | None) -> Facts:
+    """For a reward model. `lengths` count the prompt too."""
+    too_long = sum(max_length is not None and length > max_length for length in lengths)
+    no_room = too_long > 0 and not group.pairs
+    facts = facts_of(group, prompt_length, lengths, None, keep_end=False)
+    return facts._replace(too_long=too_long, no_room=no_room, undecided=not (group.pairs or no_room))
+
+
 @dataclass
 class DataCheck:
     """The findings on one dataset."""
@@ -80,8 +89,11 @@ class DataCheck:
         repeated = kept.copy()
         repeated[np.flatnonzero(kept)[np.unique(facts["content"][kept], return_index=True)[1]]] = False
         contradicted = np.isin(facts["mirrored"], facts["content"][kept]) & (facts["mirrored"] != facts["content"])
+        no_room = (facts["no_room"] > 0) & (facts["undecided"] == 0)
         flags = {
-            "dropped, as the prompt fills max_length": (facts["no_room"] > 0) & (facts["undecided"] == 0),
+            "dropped, as the prompt fills max_length": no_room & (facts["too_long"] == 0),
+            "dropped, as prompt and answer are longer than max_length": no_room & (facts["too_long"] > 0),
+            "without their answers that are longer than max_length": kept & (facts["too_long"] > 0),
             "dropped, as all scores are tied": facts["undecided"] > 0,
             "cut at max_length": kept & (facts["cut"] > 0),
             "with an answer that lost its end token": kept & (facts["lost_end"] > 0),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from trl.trainer import reward_trainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference, DataCollatorForVisionPreference
 
 from ..notices import notify
@@ -14,15 +15,18 @@ from .groups import FILLER_ROW, ROW, filler_group, group_from_row, hash_tokens
 from .image_rows import with_image_list
 from .images import has_one_image_a_line
 from .pictures import ImageTokens, attach_pictures
+from .prepare import Limits
 from .turns import Cell
+from .whole import MARGIN, whole_group
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "completion_mask")
 REFERENCE_KEYS = ("ref_chosen_logps", "ref_rejected_logps")
+LABEL_KEYS = (*REFERENCE_KEYS, MARGIN)
 OWN_COLUMNS = (ROW, "chosen_mask", "rejected_mask", "completions_mask")
 
 
 def model_inputs(batch: Batch) -> Batch:
-    return {key: value for key, value in batch.items() if key not in ("pack", "completion_mask", *REFERENCE_KEYS)}
+    return {key: value for key, value in batch.items() if key not in ("pack", "completion_mask", *LABEL_KEYS)}
 
 
 def padded_order(groups: Sequence[Group]) -> list[tuple[int, int]]:
@@ -60,20 +64,25 @@ def pack_from_tensors(batch: Batch) -> Pack:
     tensors = {key: value for key, value in batch.items() if key != "pack"}
     ids, attention, completion = (batch[key].cpu().numpy() for key in TOKEN_KEYS)
     right_padded = attention.ndim == 2 and (attention[:, :-1] >= attention[:, 1:]).all()
-    as_collated = not right_padded or not set(tensors) <= {*TOKEN_KEYS, *REFERENCE_KEYS}
+    as_collated = not right_padded or not set(tensors) <= {*TOKEN_KEYS, *LABEL_KEYS}
     lengths = attention.sum(1) if right_padded else np.full(len(ids), ids.shape[1])
     sequences = [line[:length].astype(np.int32) for line, length in zip(ids, lengths, strict=True)]
     scored = [np.flatnonzero(mask[1:length]) + 1 for mask, length in zip(completion, lengths, strict=True)]
     count = len(ids) // 2
-    groups = []
+    groups, margins = [], batch[MARGIN].tolist() if MARGIN in batch else [0.0] * count
     for i in range(count):
         prompt = sequences[i][: scored[i][0] if len(scored[i]) else None]
         group = Group(sequences[i::count], scored[i::count], [(0, 1)], prompt_id=hash_tokens(prompt))
-        group.storable = not as_collated
+        group.storable, group.margin = not as_collated, margins[i]
         if all(key in batch for key in REFERENCE_KEYS):
             group.reference = np.array([[float(batch[key][i]) for key in REFERENCE_KEYS]], np.float32)
         groups.append(group)
     return Pack(groups, tensors, as_collated)
+
+
+def with_completion_mask(batch: Batch) -> Batch:
+    """A reward model's collator does not say where the prompt ends."""
+    return {"completion_mask": batch["attention_mask"], **batch} if "attention_mask" in batch else batch
 
 
 def pack_of(batch: Batch, reread: bool = False) -> Pack:
@@ -100,6 +109,7 @@ class PackCollator:
     collator: Collator
     images: ImageTokens | None = None  # If rows with images can go on the tree.
     training: bool = False
+    limits: Limits = Limits(None)
 
     def __call__(self, rows: list[dict[str, Cell]]) -> Batch:
         batch = self._collate(rows)
@@ -122,15 +132,22 @@ class PackCollator:
             given = [key for key in REFERENCE_KEYS if all(row.get(key) is not None for row in rows)]
             scores = {key: torch.tensor([row[key] for row in rows]) for key in given}
             return {**pad_groups(groups, stock.pad_token_id, stock.pad_to_multiple_of), **scores, "pack": Pack(groups)}
+        if stock.__class__ is reward_trainer.DataCollatorForPreference:
+            groups = [whole_group(row, self.limits.max_length) for row in rows]
+            margins = {MARGIN: torch.tensor([group.margin for group in groups])} if MARGIN in rows[0] else {}
+            return {**pad_groups(groups, stock.pad_token_id, stock.pad_to_multiple_of), **margins, "pack": Pack(groups)}
         if "completions_ids" in rows[0]:
             raise ValueError("A custom `data_collator` takes pairs. Remove it, or write the ranked rows out as pairs.")
         vision = stock.__class__ is DataCollatorForVisionPreference
         rows = list(map(with_image_list, rows)) if vision else rows
         batch = self.collator([{key: value for key, value in row.items() if key not in OWN_COLUMNS} for row in rows])
+        batch = with_completion_mask(batch) if self.limits.whole else batch
         pack = pack_from_tensors(batch)
         if len(pack.groups) == len(rows):
             for group, row in zip(pack.groups, rows, strict=True):
                 group.row = int(row.get(ROW, -1))
+                if self.limits.whole and "prompt_ids" in row:
+                    group.prompt_id = hash_tokens(np.asarray(row["prompt_ids"], np.int32))
         if vision:
             self._drop_rows_without_room(pack.groups)
         if vision and self.images and attach_pictures(pack.groups, rows, dict(batch), self.images):

@@ -1,9 +1,10 @@
 """`load_preferences`: files, folders and Hub datasets to a dataset in TRL's layout."""
 
+import functools
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +81,21 @@ def _converted(rows: Callable[[], Iterator[Row]], chat: bool, source: str, notes
     notes.write_text(json.dumps(lines))
 
 
+def _rows(
+    sources: Sequence[Path | Dataset], columns: Mapping[str, str], verdicts: Mapping[str, str], sheet: str | None
+) -> Iterator[Row]:
+    each = (file_rows(s, list(columns.values()), sheet) if isinstance(s, Path) else s for s in sources)
+    return (_renamed(row, index, columns, verdicts) for index, row in enumerate(itertools.chain.from_iterable(each)))
+
+
+def read_prompts(
+    path_or_hub_id: str | Path, columns: Mapping[str, str] | None = None, split: str = "train", name: str | None = None
+) -> Iterator[Row]:
+    """Rows as they are written, for those that need no answers. The arguments are those of `load_preferences`."""
+    sheet = name if Path(path_or_hub_id).is_file() else None
+    return _rows(sources_of(str(path_or_hub_id), split, name), columns or {}, {}, sheet)
+
+
 def load_preferences(
     path_or_hub_id: str | Path,
     columns: Mapping[str, str] | None = None,
@@ -104,10 +120,7 @@ def load_preferences(
     sources = sources_of(str(path_or_hub_id), split, name)
     sheet = name if Path(path_or_hub_id).is_file() else None
 
-    def rows() -> Iterator[Row]:
-        each = (file_rows(s, list(renaming[0].values()), sheet) if isinstance(s, Path) else s for s in sources)
-        return (_renamed(row, index, *renaming) for index, row in enumerate(itertools.chain.from_iterable(each)))
-
+    rows = functools.partial(_rows, sources, *renaming, sheet)
     stamps = [
         (str(s), s.stat().st_size, s.stat().st_ctime_ns) if isinstance(s, Path) else fingerprint_of(s) for s in sources
     ]

@@ -1,7 +1,7 @@
 """A user's dataset to a tokenized one: validated, cached by `datasets`, and checked."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +16,15 @@ from .. import __version__
 from ..compat.datasets import fingerprint_of, tokenizer_state
 from ..notices import notify
 from ..types import Options, Processor, Rows
-from .check import DataCheck, Facts, facts_of, length_table
+from .check import DataCheck, Facts, facts_of, facts_of_whole, length_table
 from .groups import ROW, answers_of, group_from_row
 from .layouts import is_tokenized, layout_of, plain_row
 from .rows import MAX_ANSWERS, MAX_ROW_CHARACTERS, Reading, read_numbered, survey
 from .templates import user_turn_end
-from .tokenize import SHIFTED, tokenize_rows, tokenizer_of
+from .tokenize import CUT_OFF, SHIFTED, tokenize_rows, tokenizer_of, without_added_ends
 from .turns import Cell, DataError, is_empty
 from .verdicts import unknown_layout
+from .whole import has_own_ids, whole_group, with_whole_answers
 
 STREAM_SAMPLE = 1000  # Rows of a stream that are checked before training. If none is usable, up to ten times as many.
 FACTS = "_facts"
@@ -41,17 +42,19 @@ class Limits:
     keep_end: bool = False
     positions: int | None = None
     vocabulary: int | None = None
+    whole: bool = False  # For a reward model: see whole.py.
     version: str = __version__  # Part of the cache key, since `datasets` does not see changes to this code.
 
 
 def _validate(row: dict[str, Cell], index: int) -> None:
-    if any(ids is None for ids in [row["prompt_ids"], *answers_of(row)]):
+    prompt = row.get("prompt_ids", [])
+    if any(ids is None for ids in [prompt, *answers_of(row)]):
         raise DataError(f"Row {index}: a column of token ids is missing. Fill it in or remove the row.")
     if len(answers_of(row)) > MAX_ANSWERS:
         raise DataError(
             f"Row {index}: it has more answers than the limit of {MAX_ANSWERS}. Split it into several rows."
         )
-    if sum(map(len, [row["prompt_ids"], *answers_of(row)])) > MAX_ROW_CHARACTERS:
+    if sum(map(len, [prompt, *answers_of(row)])) > MAX_ROW_CHARACTERS:
         raise DataError(f"Row {index}: it is longer than the limit of {MAX_ROW_CHARACTERS:,} tokens. Shorten it.")
     for name in ("ref_chosen_logps", "ref_rejected_logps"):
         if name in row and not (isinstance(row[name], int | float) and -np.inf < row[name] <= 0):
@@ -77,15 +80,18 @@ def _refuse_stale_scores(old: dict[str, Cell], new: dict[str, Cell], index: int)
 
 
 def _tokenized(
-    rows: list[dict[str, Cell]], indices: list[int], processor: Processor, reading: Reading
+    rows: list[dict[str, Cell]], indices: list[int], processor: Processor, reading: Reading, whole: bool
 ) -> Iterable[tuple[dict[str, Cell], dict[str, bool]]]:
     """Each row with its tokens, and the facts that only its text shows."""
     read = [read_numbered(row, index, reading) for row, index in zip(rows, indices, strict=True)]
     marker = user_turn_end(processor) if any(isinstance(each.prompt, str) for each in read) else None
-    for row, index, text, ids in zip(rows, indices, read, tokenize_rows(read, indices, processor), strict=True):
-        _refuse_stale_scores(row, ids, index)
+    tokens = tokenize_rows(read, indices, processor, masked=not whole)
+    for row, index, text, ids in zip(rows, indices, read, tokens, strict=True):
+        if not whole:
+            _refuse_stale_scores(row, ids, index)
+            ids = without_added_ends(ids, row.get(CUT_OFF), processor)
         bare = isinstance(text.prompt, str) and marker is not None and marker not in text.prompt
-        facts = {"empty": any(map(is_empty, text.answers)), "shifted": ids[SHIFTED], "untemplated": bare}
+        facts = {"empty": any(map(is_empty, text.answers)), "shifted": ids[SHIFTED] and not whole, "untemplated": bare}
         yield (
             {n: v for n, v in row.items() if n not in TOKEN_COLUMNS} | ids,
             facts | {"undecided": text.tied, "joined": bool(text.joined)},
@@ -93,9 +99,13 @@ def _tokenized(
 
 
 def _facts(row: dict[str, Cell], index: int, limits: Limits) -> Facts:
-    group = group_from_row(row, limits.max_length, limits.keep_end)
-    lengths = [len(answer) for answer in answers_of(row)]
-    facts = facts_of(group, len(row["prompt_ids"]), lengths, limits.max_length, limits.keep_end)
+    lengths = len(row["prompt_ids"]), [len(answer) for answer in answers_of(row)]
+    if limits.whole:
+        group = whole_group(row, limits.max_length)
+        facts = facts_of_whole(group, *lengths, limits.max_length)
+    else:
+        group = group_from_row(row, limits.max_length, limits.keep_end)
+        facts = facts_of(group, *lengths, limits.max_length, limits.keep_end)
     if limits.positions and group.longest > limits.positions and not facts.no_room:
         raise DataError(
             f"Row {index}: it has {group.longest:,} tokens with max_length={limits.max_length}, and the model has "
@@ -110,6 +120,10 @@ def _facts(row: dict[str, Cell], index: int, limits: Limits) -> Facts:
     return facts
 
 
+def _has_tokens(columns: Collection[str], limits: Limits) -> bool:
+    return is_tokenized(columns) or (limits.whole and has_own_ids(columns))
+
+
 def _prepare_batch(
     batch: dict[str, list[Cell]],
     indices: list[int],
@@ -119,14 +133,19 @@ def _prepare_batch(
     reading: Reading,
 ) -> dict[str, list[Cell]]:
     rows = [dict(zip(batch, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
-    found = [(row, {}) for row in rows] if is_tokenized(batch) else list(_tokenized(rows, indices, processor, reading))
+    from_text = not _has_tokens(batch, limits)
+    found = list(
+        _tokenized(rows, indices, processor, reading, limits.whole) if from_text else ((row, {}) for row in rows)
+    )
     rows, tokenizer = [row for row, _ in found], tokenizer_of(processor)
     for (row, facts), index in zip(found, indices, strict=True):
         _validate(row, index)
+        if limits.whole:
+            row.update(with_whole_answers(row, from_text))
         if not facts.get("undecided"):
             _require_scored_tokens(row, index)
         noticed = facts | {"no_prompt": not len(row["prompt_ids"])}
-        if noticed["no_prompt"]:  # The first token of an answer can only be scored after some other token.
+        if noticed["no_prompt"] and not limits.whole:  # An answer's first token can only be scored after another.
             start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
             row["prompt_ids"] = np.array([start], np.int32)
         row[ROW] = index
@@ -160,8 +179,8 @@ class _Usable:
         if not usable and row >= self.checked and self.dropped >= 2 * self.said:
             self.said = self.dropped
             notify(
-                f"the {self.name} stream has dropped {self.dropped:,} of {self.seen:,} rows so far, for a prompt that "
-                "fills `max_length` or for a tie."
+                f"the {self.name} stream has dropped {self.dropped:,} of {self.seen:,} rows so far, for lack of "
+                "room in `max_length` or for a tie."
             )
         return usable
 
@@ -208,7 +227,9 @@ def _fingerprint(dataset: Dataset, processor: Processor, limits: Limits) -> str 
     """Left to `datasets`, hashing a tokenizer's vocabulary entry by entry takes longer than many a dataset does."""
     if not isinstance(processor, TokenizersBackend):
         return None
-    return Hasher.hash((fingerprint_of(dataset), tokenizer_state(processor), limits, transformers.__version__))
+    return Hasher.hash(
+        (fingerprint_of(dataset), tokenizer_state(processor), limits, transformers.__version__, Facts._fields)
+    )
 
 
 def first_row(dataset: Rows, name: str) -> dict[str, Cell]:
@@ -228,7 +249,7 @@ def prepare(
 ) -> tuple[Rows, DataCheck]:
     """The usable rows with their token columns added, and the check of them: for a stream, of its first rows."""
     row, streamed = first_row(dataset, name), isinstance(dataset, IterableDataset)
-    if is_tokenized(row):
+    if _has_tokens(row, limits):
         ranked, reading = "completions_ids" in row, Reading()
     elif known := layout_of(plain_row(row)):
         rows = dataset.with_format(None) if streamed or dataset.format["type"] != "custom" else dataset

@@ -177,6 +177,19 @@ def read_numbered(raw: Row, index: int, reading: Reading) -> Preference:
         raise DataError(f"Row {index}: {error}") from None
 
 
+def prompt_of(raw: Row, index: int, chat: bool) -> Preference:
+    """The prompt of a row that need not have answers. A dialogue that ends with the model's turn loses that turn."""
+    row = plain_row(raw)
+    if layout_of(row) is None:
+        if prompts.prompt_name(row) is None:
+            raise DataError(f"Row {index}: none of its columns {list(raw)} is a prompt. Name one `prompt`.")
+        row |= {"chosen": "a", "rejected": "b"}
+    read = read_numbered(row, index, Reading(chat))
+    while isinstance(read.prompt, list) and read.prompt and read.prompt[-1]["role"] == "assistant":
+        read.prompt = read.prompt[:-1]
+    return read
+
+
 def other_columns(raw: Row) -> dict[str, Cell]:
     """Those that `read_row` has no use for."""
     known = layout_of(plain_row(raw))

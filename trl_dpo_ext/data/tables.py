@@ -41,6 +41,8 @@ def _header(lines: Iterable[Cells], names: Collection[str]) -> tuple[int, int, i
         filled = [plain_name(cell) for cell in cells if cell.strip()]
         if len(filled) > 1:
             found.append((len(wanted.intersection(filled)), len(filled), -number))
+        elif filled and filled[0] in (*PROMPT_NAMES, *map(plain_name, names)):  # Prompts alone, to sample from.
+            found.append((2, 1, -number))
     # Without a known name, a longer line further down is more likely a row than the header.
     return max(found) if max(found)[0] > 1 else max(found[:4], key=lambda line: line[1:])
 
@@ -61,7 +63,7 @@ def _cell(name: str, cell: str, columns: Collection[str]) -> Cell:
 def _rows(lines: Iterator[Cells], skipped: int) -> Iterator[dict[str, Cell]]:
     header = next(itertools.islice(lines, skipped, None), [])
     names = [name.strip() for name in header]
-    if len(set(filter(None, names))) < max(2, len(list(filter(None, names)))):
+    if len(set(filter(None, names))) < max(1, len(list(filter(None, names)))):
         raise csv.Error(f"each column needs a name of its own, but the names are {names}")
     columns, named = set(map(plain_name, names)), max(place for place, name in enumerate(names) if name) + 1
     for cells in (cells for cells in lines if any(cell.strip() for cell in cells) and cells != header):

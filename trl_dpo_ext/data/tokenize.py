@@ -16,6 +16,7 @@ from .templates import Rendered, render_row
 from .turns import Cell, DataError, Message, Preference, as_chat, speaker_of
 
 SHIFTED = "_shifted"  # Whether the prompt alone has other tokens than it has before an answer.
+CUT_OFF = "cut_off"  # The column of a ranked row that marks answers which were not sampled to their end.
 PART = 100  # Rows.
 
 
@@ -148,12 +149,14 @@ def _encode_plain(processor: Processor, rows: list[Cell]) -> list[np.ndarray]:
     return encode(processor, texts)
 
 
-def _columns(processor: Processor, row: Preference, prompt: np.ndarray, sequences: list[np.ndarray]) -> dict[str, Cell]:
+def _columns(
+    processor: Processor, row: Preference, prompt: np.ndarray, sequences: list[np.ndarray], masked: bool
+) -> dict[str, Cell]:
     # Tokens can merge across the end of the prompt, so the answers start where the encodings part.
     cut = min(shared_length(prompt, tokens) for tokens in sequences)
     masks = [
         assistant_mask(processor, as_chat(row.prompt, "user") + answer, len(row.prompt), tokens, **_options(row))[cut:]
-        if isinstance(answer, list) and len({turn["role"] for turn in answer}) > 1
+        if masked and isinstance(answer, list) and len({turn["role"] for turn in answer}) > 1
         else np.zeros(0, np.int8)
         for answer, tokens in zip(row.answers, sequences, strict=True)
     ]
@@ -165,22 +168,45 @@ def _columns(processor: Processor, row: Preference, prompt: np.ndarray, sequence
     return {"prompt_ids": prompt[:cut], SHIFTED: cut < len(prompt), **result}
 
 
-def _tokenize_alike(rows: list[Preference], processor: Processor) -> list[dict[str, Cell]]:
+def without_added_ends(ids: dict[str, Cell], cut_off: Cell, processor: Processor) -> dict[str, Cell]:
+    """Sampled answers that were cut off never ended, so the end token that the template gave them is not trained."""
+    answers = ids.get("completions_ids", [])
+    if not (isinstance(cut_off, list) and len(cut_off) == len(answers) and any(flag is True for flag in cut_off)):
+        return ids
+    special = [token for token, added in tokenizer_of(processor).added_tokens_decoder.items() if added.special]
+
+    def end_of(tokens: np.ndarray) -> int | None:
+        """Sampled text has no special token, and a template may have some before it as well as after."""
+        is_special = np.isin(tokens, special)
+        after_text = np.flatnonzero(is_special[1:] & ~is_special[:-1])
+        return after_text[-1] + 1 if len(after_text) else None
+
+    ends = [end_of(tokens) if flag else None for tokens, flag in zip(answers, cut_off, strict=True)]
+    names = "completions_ids", "completions_mask"
+    return ids | {name: [each[:end] for each, end in zip(ids[name], ends, strict=True)] for name in names}
+
+
+def _tokenize_alike(rows: list[Preference], processor: Processor, masked: bool) -> list[dict[str, Cell]]:
     rows, tokens = (
         (rows, _encode_plain(processor, rows)) if isinstance(rows[0].prompt, str) else _encode_chats(processor, rows)
     )
     encoded = iter(tokens)
-    return [_columns(processor, row, next(encoded), [next(encoded) for _ in row.answers]) for row in rows]
+    return [_columns(processor, row, next(encoded), [next(encoded) for _ in row.answers], masked) for row in rows]
 
 
-def tokenize_rows(rows: Sequence[Preference], indices: Sequence[int], processor: Processor) -> list[dict[str, Cell]]:
-    """`prompt_ids`, and ids and a mask for each answer. An empty mask means that every token is scored."""
+def tokenize_rows(
+    rows: Sequence[Preference], indices: Sequence[int], processor: Processor, masked: bool = True
+) -> list[dict[str, Cell]]:
+    """`prompt_ids`, and ids and a mask for each answer. An empty mask means that every token is scored.
+
+    A reward model scores no single token, and needs nothing `masked`.
+    """
     try:
         runs = itertools.groupby(rows, lambda row: (type(row.prompt), row.template_options))
-        return [result for _, run in runs for result in _tokenize_alike(list(run), processor)]
+        return [result for _, run in runs for result in _tokenize_alike(list(run), processor, masked)]
     except (DataError, TemplateError) as error:
         if len(rows) > 1:  # Find the row at fault.
             for row, index in zip(rows, indices, strict=True):
-                tokenize_rows([row], [index], processor)
+                tokenize_rows([row], [index], processor, masked)
         cause = error if isinstance(error, DataError) else f"the chat template refuses it ({error}). Fix or remove it."
         raise DataError(f"Row {indices[0]}: {cause}") from error

@@ -8,9 +8,10 @@ from torch.nn import Module
 from ..compat.attention import attention_of
 from ..compat.wrappers import language_model
 from ..models import families
+from ..models.rewards import is_reward_model
 from ..notices import notify
 from ..tree.mixers import make_tree_aware
-from .head import LanguageHead
+from .head import LanguageHead, RewardHead
 from .kernels import settle
 from .precision import Precision
 from .rounding import HALF_DTYPES
@@ -52,5 +53,6 @@ def build_scorer(
         if asked or half_weights:
             notify("this CPU has no bf16 instructions, so it computes in fp32: more precise, and many times faster.")
         precision = Precision(device, wide=half_weights, split_products=kernels.split_products)
-    head = LanguageHead(ld_alpha, device.type if kernels.triton_head else None)
+    triton_on = device.type if kernels.triton_head else None
+    head = RewardHead() if is_reward_model(models[0]) else LanguageHead(ld_alpha, triton_on)
     return Scorer(precision, tree, pad_token_id, head, kernels.tree)

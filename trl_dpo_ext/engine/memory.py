@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import psutil
@@ -12,6 +13,7 @@ from accelerate.utils.memory import should_reduce_batch_size
 
 from ..compat.sharded import full_shape
 from ..compat.wrappers import language_model
+from ..models.rewards import is_reward_model
 from .activations import FIXED, PER_KEY, PER_TOKEN, Activations
 from .allocator import release_memory
 from .packing import Budget
@@ -63,15 +65,16 @@ def pending_bytes(model: torch.nn.Module, autocast: bool, sharding: Sharding) ->
     largest: Counter[torch.device] = Counter()
     for weight in model.parameters():
         count = full_shape(weight).numel()
-        cast = 2 * (autocast and weight.dtype == torch.float32)
+        copy = 2 * (autocast and weight.dtype == torch.float32)
         # Autocast keeps its copy of a trainable weight until the pass ends, even if the layer is recomputed.
         pending[weight.device] += weight.requires_grad * int(count * (weight.element_size() * sharding.gradient_share))
-        pending[weight.device] += weight.requires_grad * count * cast
+        pending[weight.device] += weight.requires_grad * count * copy
         # One gradient at a time exists twice, in fp32 and in its weight's dtype, before it is added to the sum.
         largest[weight.device] = max(largest[weight.device], weight.requires_grad * count * (4 + weight.element_size()))
-    head = language_model(model).get_output_embeddings().weight
-    vocabulary = full_shape(head)[0]
-    pending[head.device] += 4 * min(4096 * vocabulary, HEAD_TILE) + head.element_size() * sharding.buffer_weights
+    base, has_logits = language_model(model), not is_reward_model(model)
+    table = cast(torch.Tensor, (base.get_output_embeddings() if has_logits else base.get_input_embeddings()).weight)
+    logits = has_logits * 4 * min(4096 * full_shape(table)[0], HEAD_TILE)
+    pending[table.device] += logits + table.element_size() * sharding.buffer_weights
     return pending + largest
 
 

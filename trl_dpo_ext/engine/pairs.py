@@ -18,7 +18,8 @@ class PairLogps:
     """A model's verdict on some pairs. Every tensor has one entry for each pair.
 
     Attributes:
-        chosen_logps, rejected_logps: Summed log-probabilities of the answers, after `ld_alpha`.
+        chosen_logps, rejected_logps: Summed log-probabilities of the answers, after `ld_alpha`. From a reward model,
+            their rewards.
         chosen_lengths, rejected_lengths: Their numbers of scored tokens.
         details: What some losses and the metrics need besides; see `sum_pairs`. Empty for the reference.
     """
@@ -49,11 +50,15 @@ def row_shares(pack: Pack) -> list[float]:
     return [0.0 if group.filler else 1 / len(group.pairs) for group in pack.groups for _ in group.pairs]
 
 
+def pair_indices(pack: Pack) -> np.ndarray:
+    """Shape (pairs, 2): the chosen and the rejected sequence, counted through the pack group by group."""
+    firsts = np.cumsum([0, *(len(group.sequences) for group in pack.groups)])
+    return np.concatenate([np.array(g.pairs) + first for g, first in zip(pack.groups, firsts, strict=False)])
+
+
 def sum_pairs(pack: Pack, scores: TokenScores, slots: np.ndarray, ld_alpha: float | None) -> PairLogps:
     """`slots` has a line for each sequence of the pack, group by group."""
-    device = scores.logps.device
-    firsts = np.cumsum([0, *(len(group.sequences) for group in pack.groups)])
-    pairs = np.concatenate([np.array(g.pairs) + first for g, first in zip(pack.groups, firsts, strict=False)])
+    device, pairs = scores.logps.device, pair_indices(pack)
     chosen, rejected = on_device(pairs.T.copy(), device)
     index = on_device(slots, device)
     scored = index >= 0

@@ -1,4 +1,4 @@
-"""The one log-probability path, for training, evaluation, the reference and scoring."""
+"""The one path from packs to scores, for training, evaluation, the reference and scoring."""
 
 from dataclasses import dataclass, field, replace
 
@@ -17,7 +17,7 @@ from ..tree.index import TreeKernels
 from ..tree.tensors import on_device
 from ..types import Batch, Group, Pack
 from .fusing import Fuser
-from .head import LanguageHead
+from .head import Head, LanguageHead
 from .layouts import Layout, PaddedLayout, TreeLayout
 from .memory import is_out_of_memory
 from .pairs import PairLogps
@@ -34,7 +34,7 @@ class Scorer:
     precision: Precision
     tree: bool
     pad_token_id: int = 0
-    head: LanguageHead = LanguageHead()
+    head: Head = LanguageHead()
     kernels: TreeKernels = TreeKernels()
     noisy: bool = False  # In training, dropout is on. Each sequence must draw its own, so none shares its prefix then.
     fuser: Fuser | None = None
@@ -61,6 +61,7 @@ class Scorer:
 
     def lay_out(self, model: Module, pack: Pack) -> Layout:
         if self.tree and not pack.as_collated:
+            pack = self.head.for_the_tree(language_model(model), pack)
             # Sharded ranks must make the same calls, and the router's balance is over a whole pass.
             parts = [pack] if self.sharded or self.router_load else parts_of(pack)
             trees = [self._tree_of(model, part) for part in parts]
@@ -83,7 +84,7 @@ class Scorer:
         with attributes(base, forward=lambda **given: self._backbone_and_head(base, layout, details, given)):
             output = {name: values.to(self.device) for name, values in model(**inputs).items()}
         load = output.pop("router_load", None)
-        result = self.head.pair_scores(pack, output, layout.targets.slots)
+        result = self.head.pair_scores(pack, output, layout)
         if load is not None:
             # Divided among the pairs like every other detail, so that any set of whole packs sums to its own load.
             result.details["router_load"] = (result.details["row_share"] / max(pack.rows, 1))[:, None, None] * load
@@ -94,8 +95,7 @@ class Scorer:
     ) -> dict[str, Tensor]:
         inputs = {key: value for key, value in inputs.items() if value is not None} | {"use_cache": False}
         with self.precision.applied_to(base):
-            hidden, router_logits = layout.at_targets(base, inputs)
-            result = self.head.token_scores(base, hidden, layout.targets, details)
+            result, router_logits = self.head.run(base, layout, inputs, details)
         if inputs.get("output_router_logits") and router_logits:
             counts, top_k = on_device(layout.counts, self.device), base.config.get_text_config().num_experts_per_tok
             result["router_load"] = router_load(router_logits, counts.float(), top_k)
@@ -122,9 +122,11 @@ class Scorer:
     def _check_head(self, model: Module) -> None:
         """A family without a test may do something to its logits that the head does not know."""
         base = language_model(model)
-        if type(base) in self.checked or has_proven_head(model):
-            self.checked.add(type(base))
-            return
+        if type(base) not in self.checked and isinstance(self.head, LanguageHead) and not has_proven_head(model):
+            self._compare_with_own_logits(model, base)
+        self.checked.add(type(base))
+
+    def _compare_with_own_logits(self, model: Module, base: PreTrainedModel) -> None:
         scorer = replace(self, precision=replace(self.precision, wide=False), tree=False, pad_to_multiple_of=None)
         layout = scorer.lay_out(model, _sample_pack())
 
@@ -142,7 +144,6 @@ class Scorer:
                 f"{type(base).__name__} computes its logits in a way that neither this package nor TRL reproduces, so "
                 "DPO would train on wrong log-probabilities. Use a model whose head is one linear layer."
             )
-        self.checked.add(type(base))
 
 
 def _sample_pack() -> Pack:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..notices import notify
-from .table import SCORE_COLUMNS, table_metrics
+from .table import score_columns, table_metrics
 
 RECENT_PAIRS, FEWEST_PAIRS = 256, 32
 Table = Mapping[str, np.ndarray]
@@ -15,13 +15,15 @@ Table = Mapping[str, np.ndarray]
 
 def chosen_is_falling(table: Table, metrics: Mapping[str, float]) -> str | None:
     """A small fall is usual in DPO. This is for most answers losing a large part of their log-probability."""
+    if "ref_chosen_logps" not in table:
+        return None
     loss = table["chosen_logps"].sum() / min(table["ref_chosen_logps"].sum(), -1e-9) - 1
     if metrics["chosen_fell"] < 0.8 or loss < 0.25:
         return None
     return (
         f"{metrics['chosen_fell']:.0%} of the chosen answers have become less likely, their log-probability by "
         f"{loss:.0%}, so the model is moving to text unlike either answer. Lower `learning_rate`, raise `beta`, or use "
-        "`loss_type=['sigmoid', 'sft']`."
+        "`loss_type='dpop'` or `['sigmoid', 'sft']`."
     )
 
 
@@ -33,9 +35,10 @@ def length_explains_accuracy(table: Table, metrics: Mapping[str, float]) -> str 
         return None
     if accuracy - controlled < 0.5 * math.sqrt(1 / sides[0] + 1 / sides[1]):  # Two standard errors.
         return None
+    options = ", or use `ld_alpha` or `loss_type='sigmoid_norm'`" if "ref_chosen_logps" in table else ""
     return (
         f"accuracy is {accuracy:.0%}, but only {controlled:.0%} at equal length, so the model has mostly learned which "
-        "answer is longer. Balance the lengths in the data, or use `ld_alpha` or `loss_type='sigmoid_norm'`."
+        f"answer is longer. Balance the lengths in the data{options}."
     )
 
 
@@ -58,7 +61,7 @@ class Advisor:
         if training:
             keep = max(RECENT_PAIRS, len(table["row"]))
             table = self.recent = {
-                n: np.append(self.recent.get(n, table[n][:0]), table[n])[-keep:] for n in SCORE_COLUMNS
+                n: np.append(self.recent.get(n, table[n][:0]), table[n])[-keep:] for n in score_columns(table)
             }
         if len(table["row"]) < FEWEST_PAIRS:
             return

@@ -64,5 +64,5 @@ def reward_curves(axes: Axes, log: Sequence[Mapping[str, float]]) -> None:
         label = f"{side}, {prefix.strip('_') or 'train'}".replace("$", r"\$")
         axes.plot(steps, rewards, linestyle=":" if prefix else "-", markersize=4, label=label, **style)
     axes.axhline(0, color=GREY, linewidth=1)
-    axes.set(xlabel="step", ylabel="implicit reward")
+    axes.set(xlabel="step", ylabel="reward")
     axes.legend(frameon=False)

@@ -14,7 +14,7 @@ from datasets import Dataset
 from ..data.rows import read_row
 from ..data.turns import Cell, DataError, Row
 from . import plots
-from .table import SAMPLES_FILE, SCORE_COLUMNS, table_metrics, tied_margins
+from .table import COMMON_COLUMNS, SAMPLES_FILE, score_columns, table_metrics, tied_margins
 
 MAX_GROUPS, DISPUTED, MAX_TEXT = 20, 25, 1500
 
@@ -120,10 +120,11 @@ def write_report(
         by: Columns to break the results down by.
     """
     names = [by] if isinstance(by, str) else list(by or [])
-    if missing := [name for name in (*SCORE_COLUMNS, *names) if name not in table.column_names]:
+    if missing := [name for name in (*COMMON_COLUMNS, *names) if name not in table.column_names]:
         raise ValueError(f"The table lacks the columns {missing}; it has {table.column_names}. Pass a score table.")
-    numbers = table.select_columns(list(dict.fromkeys([*SCORE_COLUMNS, *names]))).with_format("arrow")[:]
-    columns = {name: _numbers(numbers[name].to_numpy(), name) for name in SCORE_COLUMNS}
+    own = score_columns(table.column_names)
+    numbers = table.select_columns(list(dict.fromkeys([*own, *names]))).with_format("arrow")[:]
+    columns = {name: _numbers(numbers[name].to_numpy(), name) for name in own}
     metrics, margins = table_metrics(columns), tied_margins(columns)
     charts = {
         "Reliability": plots.render(plots.reliability_diagram, margins),

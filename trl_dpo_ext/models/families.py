@@ -9,6 +9,7 @@ from ..compat.attention import attention_of
 from ..compat.wrappers import language_model
 from ..data.pictures import ImageTokens
 from .adapters import adapter_configs, is_tokenwise, method_of
+from .rewards import is_reward_model, reads_last_token
 from .table import FAMILIES, UNPROVEN, Family, Images
 
 # What mixes the tokens in each type of layer that the tree knows, beside convolutions.
@@ -147,6 +148,8 @@ def why_no_tree(model: Module) -> str | None:
         return reason
     if not is_listed(model):
         return f"{type(language_model(model)).__name__} has layers of its own, for which the tree is not proven"
+    if is_reward_model(model) and not reads_last_token(model):
+        return f"{type(language_model(model)).__name__} has a head of its own"
     attention = attention_of(config) or "eager"
     if attention not in ("eager", "sdpa", "flex_attention") and "flash" not in attention:
         return f"the model has its own attention function, {attention!r}"

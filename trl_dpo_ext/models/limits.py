@@ -11,11 +11,12 @@ from ..compat.sharded import full_shape
 from ..compat.wrappers import language_model
 from ..data.prepare import Limits
 from .families import family_of
+from .rewards import is_reward_model
 
 
 def limits_of(models: Sequence[Module], max_length: int | None, keep_end: bool = False) -> Limits:
     positions = min(filter(None, map(position_limit, models)), default=None)
-    return Limits(max_length, keep_end, positions, min(map(vocabulary_size, models)))
+    return Limits(max_length, keep_end, positions, min(map(vocabulary_size, models)), is_reward_model(models[0]))
 
 
 def position_limit(model: Module) -> int | None:

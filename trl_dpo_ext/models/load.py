@@ -7,19 +7,21 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch.nn import Module
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file, has_file
+from trl.trainer.reward_trainer import suppress_seqcls_warning
 from trl.trainer.utils import create_model_from_path
 
 from ..compat.hub import optional_file
 from ..compat.patch import attributes
 from ..compat.quantized import keep_gradients_flowing
 from ..compat.wrappers import language_model
-from ..types import Model
+from ..types import Model, Options
 from .adapters import adapter_configs, refuse_unknown_method
 from .families import refuse_encoder_decoder
 from .limits import vocabulary_size
 from .residuals import MOVED, has_unrepeatable_start, move_again
+from .rewards import is_reward_model, require_one_output
 
 
 def is_adapter(name: str | Path) -> bool:
@@ -49,6 +51,16 @@ def _saved_vocabulary(adapter: str, base: PreTrainedModel) -> int | None:
         return weights.get_slice(names[0]).get_shape()[0] if names else None
 
 
+def _classifier_under(adapter: str | Path, base: str, options: Options) -> PreTrainedModel:
+    """The adapter holds the head. Its tokenizer has the padding token of training, which decides the token read."""
+    with suppress_seqcls_warning():
+        model = create_model_from_path(base, AutoModelForSequenceClassification, **options | {"num_labels": 1})
+    tokenizer = load_tokenizer(adapter, model)
+    padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    model.config.get_text_config().pad_token_id = padding
+    return model
+
+
 def load_model(name: str | Path, *, trainable: bool = False, base: str | None = None, **options: Any) -> Model:
     """A Hub id or a folder. An adapter comes on its own base, or on `base`. `options` go to `from_pretrained`."""
     if not is_adapter(name):
@@ -58,8 +70,13 @@ def load_model(name: str | Path, *, trainable: bool = False, base: str | None = 
     base = base or base_of(name)
     if not base:
         raise ValueError(f"The adapter in {name} does not name its base model. Load both, and pass the `PeftModel`.")
+    config = PeftConfig.from_pretrained(str(name))
     try:
-        model = create_model_from_path(base, **options)
+        model = (
+            _classifier_under(name, base, options)
+            if config.task_type == "SEQ_CLS"
+            else create_model_from_path(base, **options)
+        )
     except OSError as error:
         raise OSError(
             f"The base of the adapter in {name}, {base}, cannot be loaded. If it has moved, correct "
@@ -67,7 +84,6 @@ def load_model(name: str | Path, *, trainable: bool = False, base: str | None = 
         ) from None
     if (size := _saved_vocabulary(str(name), model)) not in (None, vocabulary_size(model)):
         model.resize_token_embeddings(size, mean_resizing=False)
-    config = PeftConfig.from_pretrained(str(name))
     moved = optional_file(name, MOVED) if has_unrepeatable_start(config) else None
     if moved is None:
         return PeftModel.from_pretrained(model, str(name), is_trainable=trainable)
@@ -98,10 +114,13 @@ def load_tokenizer(name: str | Path | Module, model: Model) -> PreTrainedTokeniz
 def prepare_model(model: Module) -> None:
     """Refuses a model whose scores would be wrong."""
     base = language_model(model)
-    refuse_encoder_decoder(base.config)
     for adapter in adapter_configs(model).values():
         refuse_unknown_method(adapter)
     keep_gradients_flowing(model)
+    if is_reward_model(model):
+        require_one_output(model)
+        return
+    refuse_encoder_decoder(base.config)
     head = base.get_output_embeddings()
     # The head's weight is read directly. A whole trained copy of the head has one, and other adapters do not.
     if type(head).__module__.startswith("peft.") and type(head).__name__ != "ModulesToSaveWrapper":

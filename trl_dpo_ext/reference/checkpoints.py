@@ -74,6 +74,11 @@ def restore_reference(folder: Path, record: Options, reference: Reference, synci
         with safe_open(path, "pt") as file:
             source.update(lambda name, _: file.get_tensor(name))
         return
+    if (record["weights"] != identity({})) != reference.exists:
+        raise ValueError(
+            f"{folder} was trained {'without' if reference.exists else 'with'} a reference, and this trainer is not. "
+            "Resume with the same `loss_type`, or start a new run from the checkpoint's weights."
+        )
     now = _config_digests(reference)
     changed = [name for name, value in record["config"].items() if now.get(name, value) != value]
     if changed or record["weights"] != identity(source.weights):

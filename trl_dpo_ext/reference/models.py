@@ -1,4 +1,4 @@
-"""The two forms that a reference takes: a model of its own, or the policy with its adapter as it was."""
+"""The forms that a reference takes: a model of its own, the policy with its adapter as it was, or none."""
 
 import os
 import tempfile
@@ -194,7 +194,23 @@ class EarlierAdapter:
             self._assign(current)
 
 
-Source = SeparateModel | EarlierAdapter
+class NoModel:
+    """For a reward model, or a loss that needs no reference. Nothing is copied, hashed or run."""
+
+    def __init__(self, policy: Model) -> None:
+        self.module = policy
+        self.weights: dict[str, str] = {}
+        self.description: list[object] = []
+
+    def live_weights(self) -> dict[str, Tensor]:
+        return {}
+
+    @contextmanager
+    def active(self, policy: Module) -> Iterator[Module]:
+        yield policy
+
+
+Source = SeparateModel | EarlierAdapter | NoModel
 
 
 def identity(weights: dict[str, str]) -> str:

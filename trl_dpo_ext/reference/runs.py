@@ -21,12 +21,15 @@ from ..models.load import is_adapter, load_on
 from ..models.residuals import MOVED, moved_part
 from ..notices import notify
 from ..types import Model, Options, PeftModel, Processor
-from .models import EarlierAdapter, SeparateModel, Source, identity
+from .models import EarlierAdapter, NoModel, SeparateModel, Source, identity
 
 RECORD, START = "dpo_run.json", "reference/start.weights"
 FORMAT = 1
 SCORE_SETTINGS = ("beta", "max_length", "truncation_mode", "ld_alpha")
-LOSS_SETTINGS = ("loss_type", "loss_weights", "label_smoothing", "f_divergence_type", "use_weighting")
+LOSS_SETTINGS = (
+    "loss_type", "loss_weights", "label_smoothing", "f_divergence_type", "use_weighting", "simpo_gamma", "dpop_lambda",
+    "center_rewards_coefficient", "learning_rate",
+)  # fmt: skip
 ASK = "Give the model that training started from as `ref_model` (--ref_model)."
 
 
@@ -59,7 +62,7 @@ class Origin:
 
 @dataclass
 class Run:
-    """`kind` says what the reference is: a "model" of its own, the policy under its first "adapter", or "synced"."""
+    """`kind` says what the reference is: a "model", the policy under its first "adapter", "synced" or "none"."""
 
     settings: Options
     kind: str
@@ -88,11 +91,13 @@ def remember(
 ) -> Run:
     """`ref_model` is as the user gave it."""
     origins = Origin.of(policy), Origin.of(source.module, str(ref_model) if isinstance(ref_model, str | Path) else None)
-    settings = {name: getattr(args, name) for name in (*SCORE_SETTINGS, *LOSS_SETTINGS, "learning_rate")}
+    settings = {name: getattr(args, name) for name in (*SCORE_SETTINGS, *LOSS_SETTINGS) if hasattr(args, name)}
     settings["adapter"] = _adapter_shape(policy)
     if isinstance(source, EarlierAdapter):
         start = {_portable(name, policy): value for name, value in source.start.items()}
         run = Run(settings, "adapter", source.shared_identity(), *origins, start)
+    elif isinstance(source, NoModel):
+        run = Run(settings, "none", "", *origins)
     else:
         run = Run(settings, "synced" if args.sync_ref_model else "model", identity(source.weights), *origins)
     run.moved, run.processor = moved_part(policy), processor
@@ -149,6 +154,8 @@ def run_of(model: str | Path | Model) -> Run | None:
 
 def find_reference(run: Run, policy: Model) -> Source:
     """The reference that the run was trained against, or an error that asks for it."""
+    if run.kind == "none":
+        return NoModel(policy)
     if run.kind == "synced":
         raise ValueError(f"The run's reference moved with `sync_ref_model`, and is not saved with the model. {ASK}")
     if run.kind == "lost":

@@ -25,7 +25,7 @@ from ..parallel.ranks import Ranks
 from ..tree.tensors import on_device
 from ..types import Group, Pack
 from .fingerprint import UNREADABLE, digest, settings, tensor_digests
-from .models import Source
+from .models import NoModel, Source
 from .store import ScoreStore
 
 WITNESSES = 2  # Groups that are scored afresh to prove one stored file.
@@ -49,7 +49,8 @@ class Reference:
         self.casts = RandomCasts()  # If it follows the policy, it is rounded as the policy is.
         self.equals_policy = False  # It was taken from the policy, and no update has been made.
         config = language_model(source.module).config
-        self.settings = settings(config)
+        self.exists = not isinstance(source, NoModel)  # If not, every score is 0.
+        self.settings = settings(config) if self.exists else {}
         autocast, coarsest = scorer.precision.autocast, scorer.precision.coarsest_dtype(source.module)
         how = [engine_precision, autocast, scorer.device.type, scorer.head.ld_alpha, coarsest]
         key = digest([source.description, self.settings, attention_of(config), how])
@@ -58,7 +59,7 @@ class Reference:
         # FSDP may load real weights on the first rank only.
         self._key, opaque, source.weights = ranks.gather((key, opaque, source.weights))[0]
         self._folder, self._marks = None if opaque else folder, self._current_marks()
-        self._reusable = reusable
+        self._reusable = reusable and self.exists
         self._open(self._key)
 
     def _open(self, key: str) -> None:
@@ -94,7 +95,9 @@ class Reference:
             self.mark()
 
     def look_up(self, group: Group) -> bool:
-        if group.reference is None and group.storable and self.store:
+        if not self.exists:
+            group.reference = np.zeros((len(group.pairs), 2), np.float32)
+        elif group.reference is None and group.storable and self.store:
             group.reference = self.store.get(group.digest, len(group.pairs))
         return group.reference is not None
 

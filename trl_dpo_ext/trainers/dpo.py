@@ -17,19 +17,21 @@ from transformers import BitsAndBytesConfig, EvalPrediction, TrainerCallback
 from .. import losses
 from ..compat.patch import attributes
 from ..compat.trl import without_data_or_reference
-from ..config import DPOConfig, avoid_emulated_bf16, note_idle_options, validate
+from ..config import DPOConfig, option
 from ..data.collate import pack_of
 from ..engine.pairs import PairLogps
 from ..engine.plans import Plan
 from ..legacy import overrides, refuse_old_hooks, refuse_old_options
 from ..metrics.records import Scored, Table
+from ..models.rewards import holds_a_classifier, is_reward_model
 from ..reference.models import SeparateModel
 from ..reference.precompute import score_repeated_prompts, with_reference_columns
 from ..types import AdapterConfig, Batch, Collator, Model, Processor, Rows
 from .packed import PackedTrainer
 from .parts import assemble
 from .policy import PolicyArguments, prepare_policy
-from .rows import label_of, named, sample_for_trl
+from .rows import named, sample_for_trl
+from .settings import note_idle_dpo_options, note_idle_options, validate_dpo
 
 
 class DPOTrainer(PackedTrainer, trl.DPOTrainer):
@@ -60,21 +62,23 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
         refuse_old_hooks(self, DPOTrainer)
         if args is None:
             args = DPOConfig(f"{Path(str(getattr(model, 'name_or_path', model))).name}-DPO")
-        validate(args, own_loss=self._overrides("dpo_loss", "compute_loss"))
-        if args.deepspeed_plugin is None:  # A plain `trl.DPOConfig` has not seen to it. DeepSpeed's config is final.
-            avoid_emulated_bf16(args)
+        validate_dpo(args, own_loss=self._overrides("dpo_loss", "compute_loss"))
         sample, padding = sample_for_trl(train_dataset, eval_dataset), args.pad_to_multiple_of
         given = PolicyArguments.of(model, processing_class, quantization_config, peft_config, args)
+        if is_reward_model(given.model) if isinstance(given.model, Module) else holds_a_classifier(given.model):
+            raise ValueError("The model is a classifier. DPO needs a causal language model; or use `RewardTrainer`.")
         with without_data_or_reference(self, args), attributes(args, model_init_kwargs=given.loading):
             super().__init__(
                 given.model, torch.nn.Identity(), args, data_collator, sample, eval_dataset, given.processor,
                 compute_metrics, callbacks, optimizers, given.quantization, peft_config,
             )  # fmt: skip
         prepare_policy(self.model, args, given.use_cache, trains=train_dataset is not None)
-        self._set_up(assemble(self, ref_model, peft_config, padding, self._overrides))
+        self._own_reward = losses.own_reward(self.loss_types)
+        self._set_up(assemble(self, ref_model, peft_config, padding, self._overrides, self._own_reward is None))
         if self._overrides("concatenated_forward"):
             self._reference.forward = self._logps_of_pack
         note_idle_options(args, self._scorer.tree, padding)
+        note_idle_dpo_options(args, ref_model is not None)
         self.precompute_ref_logps, self.train_dataset = args.precompute_ref_log_probs, train_dataset
         self._parts.preparer.check_order(train_dataset)
         self._map_datasets(self._prepared)
@@ -89,7 +93,7 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
 
         `batch` comes from one of the trainer's data loaders, or from TRL's collator.
         """
-        return self._scorer(model, pack_of(batch, reread=self._parts.rules.subclass_sees_batches))
+        return super()._policy_logps(model, batch)
 
     def dpo_loss(self, policy: PairLogps, reference: PairLogps) -> Tensor:
         """One loss for each pair. It must depend on that pair alone, since pairs are regrouped freely."""
@@ -101,6 +105,8 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
             divergence=self.f_divergence_type,
             alpha=self.f_alpha_divergence_coef,
             tau=self.args.discopop_tau,
+            gamma=option(self.args, "simpo_gamma"),
+            penalty=option(self.args, "dpop_lambda"),
         )
         # By default this is `losses.sigmoid(comparison)`, the DPO paper's equation 7.
         return losses.mixed_loss(comparison, self.loss_types, self.loss_weights, self.use_weighting)
@@ -123,13 +129,13 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
         return self.aux_loss_enabled or losses.couples_pairs(self.loss_types, self.use_weighting)
 
     def _table_of(self, scored: Scored) -> Table:
-        return scored.table(self.beta, self._scorer.precision.token_noise(self.model))
+        return scored.table(self.beta, self._scorer.precision.token_noise(self.model), self._own_reward)
 
     # The reference
 
     @property
     def ref_model(self) -> Module | None:
-        """The second model, which comes back into memory if it has left; or None if the reference is an adapter's."""
+        """The second model, which comes back into memory if it has left; or None if there is no second one."""
         source = self._reference.source if "_reference" in vars(self) else None
         if not isinstance(source, SeparateModel):
             return None
@@ -143,6 +149,8 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
 
     def compute_ref_log_probs(self, model: Module, inputs: Batch) -> tuple[Tensor, Tensor]:
         """As in TRL: the reference's log-probabilities of the chosen and of the rejected answers."""
+        if not self._reference.exists:
+            raise ValueError(f"A run with the losses {self.loss_types} has no reference.")
         pack = pack_of(inputs)
         self._reference.fill([pack], self.model)
         logps = torch.from_numpy(np.concatenate([group.reference for group in pack.groups])).to(self.args.device)
@@ -157,7 +165,7 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
 
     def _settle_reference(self) -> None:
         """Score up front if asked to, and free the second model once no row is left for it to score."""
-        if self.args.precompute_ref_log_probs:
+        if self.args.precompute_ref_log_probs and self._reference.exists:
             self._map_datasets(self._precomputed)
         source = self._reference.source
         if not (isinstance(source, SeparateModel) and source.can_park) or self._parts.rules.subclass_sees_batches:
@@ -184,12 +192,6 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
 
     def _precision_for(self, dataset_name: str) -> AbstractContextManager[None]:
         return nullcontext() if dataset_name == "train" else self._in_fp32()
-
-    def _map_datasets(self, function: Callable[[Rows, str], Rows]) -> None:
-        if self.train_dataset is not None:
-            self.train_dataset = function(self.train_dataset, "train")
-        mapped = {name: function(rows, label_of(name)) for name, rows in named(self.eval_dataset)}
-        self.eval_dataset = mapped if isinstance(self.eval_dataset, dict) else mapped.get("eval")
 
     def _overrides(self, *names: str) -> bool:
         return any(overrides(self, DPOTrainer, name) for name in names)

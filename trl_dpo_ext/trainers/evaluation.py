@@ -17,10 +17,11 @@ from ..data.collate import model_inputs
 from ..engine.plans import Plan
 from ..engine.reading import unsplit
 from ..metrics.records import Table
+from ..models.rewards import is_reward_model
 from ..reference.placing import before_the_engine
 from ..reference.scores import Reference
 from ..types import Batch
-from .prediction import Prediction, stack_logits
+from .prediction import Prediction, stack_logits, stack_rewards
 
 
 @contextmanager
@@ -54,11 +55,15 @@ def for_the_user(
     """What `compute_metrics` gets, and what it returns."""
     loader, extras = unsplit(loader), trainer.args.include_for_metrics
     logits = lambda: stack_logits(loader, lambda batch: _logits(trainer, batch))  # noqa: E731
+    if is_reward_model(trainer.model):
+        logits = lambda: stack_rewards(table)  # noqa: E731
     prediction = Prediction(logits, Dataset.from_dict(table), pair_losses.cpu().numpy(), extras)
     if trainer.compute_metrics is None:
         return prediction, {}
     if not trainer.args.batch_eval_metrics:
         return prediction, denumpify_detensorize(trainer.compute_metrics(prediction))
+    if is_reward_model(trainer.model):  # Rewards take no room, so they come as one batch.
+        return prediction, denumpify_detensorize(trainer.compute_metrics(prediction, compute_result=True))
     batches = list(loader)
     for batch in batches:
         own, inputs = _logits(trainer, batch), batch if "inputs" in extras else None

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import trl
 from datasets import Dataset, IterableDataset
 from torch import Tensor
 from torch.nn import Module
 from torch.utils.data import DataLoader, Sampler
 from tqdm.auto import tqdm
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
 from ..compat.patch import attributes
@@ -39,14 +38,14 @@ from . import evaluation, updates
 from .monitor import Monitor
 from .parts import Parts
 from .planner import explaining_lack_of_memory
-from .rows import numbered, prompt_sampler, with_lengths
+from .rows import label_of, named, numbered, prompt_sampler, with_lengths
 from .step import Step
 
 
 class PackedTrainer(OpenTrainer):
-    """Trains on pairs. A subclass fills in how a batch is scored and what a pair's loss is, and calls `_set_up`."""
+    """Trains on pairs. A subclass fills in a pair's loss and the score table, and calls `_set_up`."""
 
-    args: trl.DPOConfig
+    args: TrainingArguments
     model: Model
     train_dataset: Rows | None
     eval_dataset: Rows | dict[str, Rows] | None
@@ -63,16 +62,14 @@ class PackedTrainer(OpenTrainer):
         return self._reference.scorer
 
     def _policy_logps(self, model: Module, batch: Batch) -> PairLogps:
-        """In dpo.py, `concatenated_forward`."""
-        raise NotImplementedError
+        return self._scorer(model, pack_of(batch, reread=self._parts.rules.subclass_sees_batches))
 
     def _pair_losses(self, policy: PairLogps, reference: PairLogps) -> Tensor:
-        """In dpo.py, `dpo_loss`."""
         raise NotImplementedError
 
     def _loss_couples_pairs(self) -> bool:
         """Whether a pair's loss depends on the others in its micro-batch."""
-        raise NotImplementedError
+        return False
 
     def _table_of(self, scored: Scored) -> Table:
         raise NotImplementedError
@@ -198,8 +195,14 @@ class PackedTrainer(OpenTrainer):
 
     def _prepared(self, dataset: Rows, name: str) -> Rows:
         preparer = self._parts.preparer
-        dataset = preparer.with_meant_reference(dataset, name)
+        dataset = preparer.with_meant_columns(dataset, name)
         return numbered(dataset, name) if preparer.has_images else self._through_trls_preparation(dataset, name)
+
+    def _map_datasets(self, function: Callable[[Rows, str], Rows]) -> None:
+        if self.train_dataset is not None:
+            self.train_dataset = function(self.train_dataset, "train")
+        mapped = {name: function(rows, label_of(name)) for name, rows in named(self.eval_dataset)}
+        self.eval_dataset = mapped if isinstance(self.eval_dataset, dict) else mapped.get("eval")
 
     def _add_token_columns(self, dataset: Rows, name: str, processor: Processor, workers: int | None) -> Rows:
         return self._parts.preparer.tokenized(dataset, name, processor, workers)
@@ -212,8 +215,11 @@ class PackedTrainer(OpenTrainer):
             return prompt_sampler(self.train_dataset, self.args)
         return build(with_lengths(self.train_dataset, self.args) or dataset)
 
+    def _collator(self, training: bool = False) -> PackCollator:
+        return PackCollator(self.data_collator, self._parts.images, training, self._parts.preparer.limits)
+
     def _train_loader(self, build: Callable[[], DataLoader]) -> DataLoader:
-        with attributes(self, data_collator=PackCollator(self.data_collator, self._parts.images, training=True)):
+        with attributes(self, data_collator=self._collator(training=True)):
             loader = build()
         mark_repeats(loader)
         return loader
@@ -226,7 +232,7 @@ class PackedTrainer(OpenTrainer):
         return self._streams.evened(batches, epoch_iterator) if streamed else batches, count
 
     def _row_loader(self, dataset: Rows) -> RowLoader:
-        dataset, collate = self._with_used_columns(dataset, PackCollator(self.data_collator, self._parts.images))
+        dataset, collate = self._with_used_columns(dataset, self._collator())
         return RowLoader(dataset, self._ranks, collate, self.args.eval_batch_size, self.args.dataloader_num_workers)
 
     def _plans(self, loader: DataLoader) -> Iterator[Plan]:
@@ -258,8 +264,10 @@ class PackedTrainer(OpenTrainer):
         hidden = self.args.disable_tqdm or self._ranks.index > 0
         bar = tqdm(total=len(loader.own_rows), desc="Scoring", unit="row", disable=hidden)
         with self._ready_to_score():
-            scored = score_plans(self._plans(loader), self.model, self._logps_of_pack, self._reference, bar)
-            return score_table(self._table_of(scored), dataset)
+            return score_table(self._table_of(self._scored(loader, bar)), dataset)
+
+    def _scored(self, loader: DataLoader, bar: tqdm) -> Scored:
+        return score_plans(self._plans(loader), self.model, self._logps_of_pack, self._reference, bar)
 
     def evaluation_loop(
         self,
@@ -273,8 +281,10 @@ class PackedTrainer(OpenTrainer):
         self.callback_handler.eval_dataloader = dataloader
         with self._monitor.apart() as records:
             pack_loss, rows = evaluation.run_packs(self, self._plans(dataloader), self._reference)
-        if (scored := records.drain(self._ranks)) is None:
+        if not rows:
             raise ValueError("No row of the evaluation set is left. Raise `max_length`, or give shorter prompts.")
+        # A subclass's own `compute_loss` leaves no records.
+        scored = records.drain(self._ranks) or self._scored(dataloader, tqdm(disable=True))
         policy, reference = scored.as_one_batch(self.args.device)
         with torch.no_grad():
             pair_losses = self._pair_losses(policy, reference)

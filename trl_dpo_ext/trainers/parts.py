@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import trl
 from accelerate import Accelerator
 from accelerate.utils import TorchDynamoPlugin
 from torch.nn import Module
+from transformers import Trainer, TrainingArguments
 
 from ..compat.patch import attributes
 from ..compat.trl import has_images
@@ -26,7 +26,7 @@ from ..models.limits import limits_of
 from ..notices import notify
 from ..parallel.ranks import Ranks, check_launch
 from ..reference import runs
-from ..reference.models import SeparateModel, Source
+from ..reference.models import EarlierAdapter, NoModel, SeparateModel, Source
 from ..reference.placing import place_reference, reference_source
 from ..reference.scores import Reference
 from ..reference.store import store_folder
@@ -51,7 +51,7 @@ class Rules:
 @dataclass(frozen=True)
 class Parts:
     model: Module
-    args: trl.DPOConfig
+    args: TrainingArguments
     accelerator: Accelerator
     ranks: Ranks
     rules: Rules
@@ -85,32 +85,35 @@ class Parts:
 
 
 def assemble(
-    trainer: trl.DPOTrainer,
+    trainer: Trainer,
     ref_model: str | Path | Model | None,
     peft_config: AdapterConfig | None,
     padding: int | str | None,
     overrides: Callable[..., bool],
+    needs_reference: bool,
 ) -> Parts:
     """`padding` is `pad_to_multiple_of` as the user gave it. `overrides` tells which methods a subclass has."""
     model, args, accelerator = trainer.model, trainer.args, trainer.accelerator
     check_launch(accelerator, args)
     ranks = Ranks(args.process_index, args.world_size, accelerator.is_local_main_process)
     base_only = starts_at_random(peft_config)
-    source = reference_source(model, ref_model, args, tokenizer_of(trainer.processing_class), base_only)
+    source: Source = NoModel(model)
+    if needs_reference:
+        source = reference_source(model, ref_model, args, tokenizer_of(trainer.processing_class), base_only)
     run = runs.remember(model, source, args, ref_model, trainer.processing_class)
     models = [model, source.module]
-    limits = limits_of(models, args.max_length, args.truncation_mode == "keep_end")
+    limits = limits_of(models, args.max_length, option(args, "truncation_mode") == "keep_end")
 
     scorer = _scorer(trainer, models, padding)
     shape_matters = why_shape_matters(models, args.max_length) is not None
     rules = _rules(args, overrides("concatenated_forward", "compute_loss", "prediction_step"), shape_matters)
     passes = _passes(trainer, scorer, source, ranks, rules)
 
-    reusable = not (args.sync_ref_model or shape_matters or overrides("concatenated_forward"))
+    reusable = not (option(args, "sync_ref_model") or shape_matters or overrides("concatenated_forward"))
     engine_precision = "no" if accelerator.native_amp else accelerator.mixed_precision
     accelerator.native_amp = scorer.precision.autocast is not None  # Callbacks that call the model get the same.
     reference = Reference(source, scorer, ranks, store_folder(option(args, "ref_store")), reusable, engine_precision)
-    reference.equals_policy = ref_model is None and not base_only
+    reference.equals_policy = needs_reference and ref_model is None and not base_only
     if isinstance(source, SeparateModel):
         place_reference(source, accelerator, option(args, "ref_sharding"))
         reference.mark()
@@ -126,7 +129,7 @@ def assemble(
     return Parts(model, args, accelerator, ranks, rules, preparer, images, reference, passes, saving)
 
 
-def _scorer(trainer: trl.DPOTrainer, models: list[Module], padding: int | str | None) -> Scorer:
+def _scorer(trainer: Trainer, models: list[Module], padding: int | str | None) -> Scorer:
     args, accelerator = trainer.args, trainer.accelerator
     tree = use_tree(models, args.max_length, why_padded_in_training(trainer.model, args, has_images(trainer)))
     pad_token_id = tokenizer_of(trainer.processing_class).pad_token_id
@@ -135,17 +138,17 @@ def _scorer(trainer: trl.DPOTrainer, models: list[Module], padding: int | str | 
     if noisy:
         notify("dropout or jitter is on, and each sequence draws its own. So only the reference shares prefixes.")
     return replace(
-        build_scorer(models, accelerator.device, tree, pad_token_id, args.ld_alpha, *mixed),
+        build_scorer(models, accelerator.device, tree, pad_token_id, option(args, "ld_alpha"), *mixed),
         # TRL's "auto" spares cuDNN new shapes. Anywhere else it would only add tokens.
         pad_to_multiple_of=None if padding == "auto" and args.device.type != "cuda" else args.pad_to_multiple_of,
         noisy=noisy,
         fuser=_fuser(trainer) if tree and not noisy else None,
-        router_load=trainer.aux_loss_enabled,
+        router_load=getattr(trainer, "aux_loss_enabled", False),
         sharded=trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled,
     )
 
 
-def _fuser(trainer: trl.DPOTrainer) -> Fuser | None:
+def _fuser(trainer: Trainer) -> Fuser | None:
     """It takes the place of accelerate's compiling of the whole model, except where ZeRO-3 hooks into every module."""
     state = trainer.accelerator.state
     plugin, zero = state.dynamo_plugin, state.deepspeed_plugin
@@ -154,17 +157,17 @@ def _fuser(trainer: trl.DPOTrainer) -> Fuser | None:
     return Fuser(plugin.backend.value.lower(), plugin.mode)
 
 
-def _rules(args: trl.DPOConfig, subclass_sees_batches: bool, shape_matters: bool) -> Rules:
+def _rules(args: TrainingArguments, subclass_sees_batches: bool, shape_matters: bool) -> Rules:
     # A search for the batch size needs it to bound memory, and NEFTune scales its noise by the padded length.
     per_batch = args.auto_find_batch_size or updates_in_backward(args) or bool(args.neftune_noise_alpha)
     return Rules(subclass_sees_batches, subclass_sees_batches or shape_matters or per_batch)
 
 
-def _passes(trainer: trl.DPOTrainer, scorer: Scorer, source: Source, ranks: Ranks, rules: Rules) -> Passes:
+def _passes(trainer: Trainer, scorer: Scorer, source: Source, ranks: Ranks, rules: Rules) -> Passes:
     model, args, dtype = trainer.model, trainer.args, scorer.precision.autocast
     if trainer.is_fsdp_enabled:
         casts = RandomCasts.of_shards(model, dtype, args.seed, ranks)
-    elif scorer.sharded or (rules.subclass_sees_batches and source.module is model):
+    elif scorer.sharded or (rules.subclass_sees_batches and isinstance(source, EarlierAdapter)):
         casts = RandomCasts()  # A subclass may run an adapter's reference in the middle of a pass, on the same layers.
     else:
         casts = RandomCasts.of_layers(model, dtype, args.seed)

@@ -171,8 +171,8 @@ class Planner:
     def _measure(self, tree: bool) -> Activations:
         config, device = text_config(self.model), self.scorer.device
         length = next(n for n in LENGTHS if n < (getattr(config, "max_position_embeddings", None) or np.inf))
-        # The tree leaves out a sequence's last token, which predicts nothing.
-        tokens = np.full(length + (tree and not self.scorer.router_load), vocabulary_size(self.model) // 2, np.int32)
+        skips_last_token = tree and not (self.scorer.router_load or self.scorer.head.reads_last_token)
+        tokens = np.full(length + skips_last_token, vocabulary_size(self.model) // 2, np.int32)
         pack = Pack([Group([tokens], [np.arange(1, len(tokens))], [(0, 0)])])
         scorer = replace(self.scorer, tree=tree, pad_to_multiple_of=None, fuser=None)
         self.model.train()

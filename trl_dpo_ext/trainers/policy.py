@@ -14,6 +14,7 @@ from ..models.adapters import as_peft, passes_a_cache, refuse_unknown_method
 from ..models.dropout import dropout_rates
 from ..models.families import refuse_encoder_decoder, text_config, why_images_are_padded
 from ..models.load import is_adapter, load_model, prepare_model, tokenizer_home
+from ..models.rewards import is_reward_model
 from ..notices import notify
 from ..types import AdapterConfig, Options, Processor
 
@@ -40,7 +41,8 @@ class PolicyArguments:
         if peft_config is not None:
             refuse_unknown_method(peft_config)
         if isinstance(model, Module):
-            refuse_encoder_decoder(language_model(model).config)
+            if not is_reward_model(model):
+                refuse_encoder_decoder(language_model(model).config)
             return cls(model, processor, quantization, args.model_init_kwargs, _uses_cache(model))
         if not is_adapter(name := str(model)):
             return cls(name, processor, quantization, args.model_init_kwargs)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from transformers import EvalPrediction
 
 from ..data.collate import pack_of, padded_order
+from ..metrics.records import Table
 from ..types import Batch
 
 
@@ -36,6 +37,12 @@ def stack_logits(loader: DataLoader, logits_of: Callable[[Batch], torch.Tensor])
         logits[own, :length] = values[:, -length:]
         labels[own, :length] = batch["input_ids"].cpu().numpy()
     return logits, labels
+
+
+def stack_rewards(table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """A reward model's logits in the same order, and for labels 1 where an answer is the chosen one."""
+    rewards = np.concatenate([table["chosen_reward"], table["rejected_reward"]])
+    return rewards[:, None].astype(np.float32), np.repeat([1, 0], len(rewards) // 2)
 
 
 class Prediction(EvalPrediction):

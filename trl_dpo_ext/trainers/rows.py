@@ -14,6 +14,8 @@ from ..data.groups import ROW
 from ..data.image_rows import refuse_images, require_image_layout
 from ..data.order import PromptSampler
 from ..data.prepare import Limits, first_row, prepare, token_counts
+from ..data.whole import MARGIN
+from ..metrics.table import is_score_table, users_column
 from ..notices import notify
 from ..reference.precompute import why_not_the_reference, without_reference_columns
 from ..reference.scores import Reference
@@ -35,9 +37,12 @@ class Preparer:
     def own_columns(self) -> list[str]:
         return [*OWN_COLUMNS, *([] if self.has_images else ["completions_ids", "scores"])]
 
-    def with_meant_reference(self, dataset: Rows, name: str) -> Rows:
-        """The dataset, without any `ref_*_logps` columns that are not meant as this run's reference."""
+    def with_meant_columns(self, dataset: Rows, name: str) -> Rows:
+        """Without the columns that look like settings of this run and are results of another."""
         columns = list(first_row(dataset, name))
+        if not self.reference.exists:
+            dataset = without_reference_columns(dataset, columns)
+            return in_trls_reward_layout(dataset, columns, name) if self.limits.whole else dataset
         if not set(REFERENCE_KEYS) <= set(columns):
             return dataset
         if reason := why_not_the_reference(columns, self.has_ref_model):
@@ -71,7 +76,7 @@ class Preparer:
             )
 
     def tokenized(self, dataset: Rows, name: str, processor: Processor, workers: int | None) -> Rows:
-        if isinstance(processor, ProcessorMixin):
+        if isinstance(processor, ProcessorMixin) or self.limits.whole:
             refuse_images(first_row(dataset, name), name)
         with global_then_local_main_first():
             dataset, check = prepare(dataset, processor, self.limits, name, workers)
@@ -82,6 +87,21 @@ class Preparer:
         if name == "train":
             self._train_check = check
         return dataset
+
+
+def in_trls_reward_layout(dataset: Rows, columns: list[str], name: str) -> Rows:
+    """A score table's `margin` is what a model gave, and TRL's is what it should give."""
+    if {"chosen_input_ids", "rejected_input_ids"} <= set(columns) and "chosen_ids" not in columns:
+        dataset = dataset.rename_columns({f"{side}_input_ids": f"{side}_ids" for side in ("chosen", "rejected")})
+    if MARGIN not in columns or not is_score_table(columns):
+        return dataset
+    own = users_column(MARGIN, columns)
+    if name == "train":
+        notify(f"`margin` is a score table's, so the loss uses {f'`{own}`' if own else 'no margin'}.")
+    dataset = dataset.remove_columns(MARGIN)
+    # Without its marks, it is not taken for a table again.
+    marks = [mark for mark in ("tie_tolerance", "probability") if mark in columns]
+    return dataset.remove_columns(marks).rename_column(own, MARGIN) if own else dataset
 
 
 def numbered(dataset: Rows, name: str) -> Rows:

@@ -10,6 +10,7 @@ from accelerate.utils import is_peft_model
 from torch.nn import Module
 
 from ..compat.sharded import is_partitioned
+from ..config import option
 from ..reference import checkpoints, runs
 from ..reference.scores import Reference
 from .monitor import Monitor
@@ -21,7 +22,7 @@ class Saving:
 
     def __init__(self, args: trl.DPOConfig, run: runs.Run, reference: Reference, zero: DeepSpeedPlugin | None) -> None:
         self.args, self.run, self.reference, self.zero = args, run, reference, zero
-        self._taken_from_policy = reference.equals_policy
+        self._taken_from_policy, self._synced = reference.equals_policy, option(args, "sync_ref_model")
         self._recorded = False  # Whether the checkpoint that is being resumed tells its reference.
 
     def record_run(self, folder: Path, policy: Module) -> None:
@@ -40,9 +41,8 @@ class Saving:
     @contextmanager
     def checkpoint(self, folder: Path, monitor: Monitor) -> Iterator[None]:
         """Around Trainer's part of it."""
-        args = self.args
         with marked_unfinished(folder, self.reference.ranks):
-            checkpoints.save_reference(folder, self.reference, args.sync_ref_model, monitor.tokens, args.should_save)
+            checkpoints.save_reference(folder, self.reference, self._synced, monitor.tokens, self.args.should_save)
             yield
 
     def resume(self, request: bool | str | Path | None, monitor: Monitor) -> str | None:
@@ -57,11 +57,11 @@ class Saving:
         checkpoints.check_zero_layout(folder, record, ranks, self.zero)
         self._recorded = record is not None
         if record is not None:
-            checkpoints.restore_reference(folder, record, self.reference, self.args.sync_ref_model)
+            checkpoints.restore_reference(folder, record, self.reference, self._synced)
             monitor.tokens = record["num_tokens"]
         return str(folder)
 
     def check_loaded(self, folder: Path, policy: Module, step: int) -> None:
         if not self._recorded:
-            synced = self.args.sync_ref_model and step >= self.args.ref_model_sync_steps
+            synced = self._synced and step >= self.args.ref_model_sync_steps
             checkpoints.check_unrecorded(folder, self.reference, policy, self._taken_from_policy, synced)

@@ -1,0 +1,41 @@
+"""`trl-dpo-ext sample`."""
+
+import argparse
+import runpy
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..data.load import read_prompts
+from .inputs import column_names, importing
+
+if TYPE_CHECKING:
+    from ..sampling.judges import GivenJudge
+
+
+def _judge(name: str) -> "GivenJudge":
+    """A reward model's name, or FILE.py:FUNCTION."""
+    file, _, function = name.rpartition(":")
+    if name.endswith(".py"):
+        raise ValueError(f"--judge needs the function too, as in {name}:judge")
+    if not file.endswith(".py"):
+        return name
+    if not callable(found := runpy.run_path(file).get(function)):
+        raise ValueError(f"{file} has no function `{function}`. Give --judge as FILE.py:FUNCTION.")
+    return found
+
+
+def run(options: argparse.Namespace) -> None:
+    output = Path(options.output)
+    if output.exists():
+        raise FileExistsError(f"{output} exists. Choose another --output, or delete it.")
+    prompts = list(read_prompts(options.dataset_name, column_names(options), options.split, options.dataset_config))
+    with importing():
+        from ..sampling.ranked import sample_ranked
+
+    settings = {
+        name: getattr(options, name) for name in ("max_new_tokens", "temperature", "batch_size", "seed", "chat")
+    }
+    rows = sample_ranked(
+        options.model_name_or_path, prompts, _judge(options.judge), options.n, output=output, **settings
+    )
+    print(f"Wrote {len(rows):,} ranked rows to {output}")

@@ -1,0 +1,1 @@
+"""Draws answers from a model and has them judged, for new rows or to watch a run."""
