@@ -1,7 +1,7 @@
 """Operations that torch has, but not under a public name."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -13,6 +13,22 @@ CAUSAL_FROM_BOTTOM_RIGHT = 2
 
 def cpu_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+@contextmanager
+def through_onednn() -> Iterator[None]:
+    """A CPU's fp32 products go to oneDNN, and not to BLAS. Some processors then round their inputs to bf16."""
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+def cpu_has_only_avx512_bf16() -> bool:
+    """As AMD's have. oneDNN then keeps fp32 products exact, since it rounds only for AMX."""
+    return cpu_has_bf16() and torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 
 
 def efficient_attention(
@@ -33,6 +49,11 @@ def flash_attention_backward(
     return torch.ops.torch_attn._varlen_attn_backward(
         grad, *tensors, *lengths, window == [-1, 0], no_dropout, options["scale"], window
     )
+
+
+def softmax_backward(grad: Tensor, weights: Tensor) -> Tensor:
+    """Along the last dimension, in one pass."""
+    return torch._softmax_backward_data(grad, weights, -1, weights.dtype)
 
 
 def viewed(tensor: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..compat.ops import through_onednn
 from ..models.families import Transform
 from ..tree.attention import WIDEST_HEAD, attend_at_once, attend_by_run
 from ..tree.build import build_tree
@@ -95,6 +96,13 @@ def compare_head(device: torch.device, dtype: torch.dtype) -> Comparison:
     inputs = hidden, weight, None, torch.arange(4, device=device), Transform()
     ours, right = (_with_gradients(score(*inputs).logps, [hidden, weight]) for score in (triton_scores, chunked_scores))
     return list(zip(ours, right, strict=True))
+
+
+def compare_onednn(device: torch.device) -> Comparison:
+    x, weight = _random(device, torch.float32, (256, 256), (256, 256))
+    with through_onednn():
+        ours = x @ weight
+    return [(ours, x @ weight)]
 
 
 def compare_product(device: torch.device) -> Comparison:

@@ -1,6 +1,7 @@
 """Chooses the layout, the precision and the kernels for a policy and its reference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch.nn import Module
@@ -47,12 +48,12 @@ def build_scorer(
     attention = attention_of(families.text_config(models[0])) or ""
     width, chosen_flash = families.head_width(models[0]) if tree else None, attention if "flash" in attention else None
     kernels = settle(device, asked or own[0], width, mixers, chosen_flash)
-    precision = Precision(device, None if engine_casts else asked, split_products=kernels.split_products)
+    precision = Precision(device, None if engine_casts else asked, False, kernels.split_products, kernels.onednn)
     if device.type == "cpu" and not (kernels.bf16 or engine_casts or mixed_precision == "fp16"):
         half_weights = any(dtype.itemsize == 2 for dtype in own)
         if asked or half_weights:
             notify("this CPU has no bf16 instructions, so it computes in fp32: more precise, and many times faster.")
-        precision = Precision(device, wide=half_weights, split_products=kernels.split_products)
+        precision = replace(precision, autocast=None, wide=half_weights)
     triton_on = device.type if kernels.triton_head else None
     head = RewardHead() if is_reward_model(models[0]) else LanguageHead(ld_alpha, triton_on)
     return Scorer(precision, tree, pad_token_id, head, kernels.tree)

@@ -6,12 +6,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..compat.ops import cpu_has_bf16
+from ..compat.ops import cpu_has_bf16, cpu_has_only_avx512_bf16
 from ..notices import notify
 from ..tree.attention import WIDEST_HEAD
 from ..tree.index import TreeKernels
 from ..tree.mixers import TreeAware
-from .checks import Comparison, compare_attention, compare_head, compare_mixer, compare_product, why_it_fails
+from .checks import (
+    Comparison,
+    compare_attention,
+    compare_head,
+    compare_mixer,
+    compare_onednn,
+    compare_product,
+    why_it_fails,
+)
 
 
 @dataclass(frozen=True)
@@ -21,12 +29,17 @@ class Kernels:
     tree: TreeKernels = TreeKernels()
     triton_head: bool = False
     split_products: bool = False  # bf16 products can be summed in fp32; see `wide.Split`.
+    onednn: bool = False  # It makes exact fp32 products on this CPU, and faster ones than BLAS.
     bf16: bool = True  # False if the device only emulates it.
 
 
 def offered_by(device: torch.device) -> Kernels:
     if device.type == "cpu":
-        return Kernels(TreeKernels(always_fp32=True), bf16=cpu_has_bf16())
+        return Kernels(
+            TreeKernels(always_fp32=True, in_blocks=(torch.bfloat16,) * cpu_has_bf16()),
+            onednn=cpu_has_only_avx512_bf16(),
+            bf16=cpu_has_bf16(),
+        )
     if device.type == "cuda":
         ampere = torch.cuda.is_bf16_supported(including_emulation=False)  # T4 and V100 are older.
         return Kernels(
@@ -88,6 +101,8 @@ def _checked(
     fast_mixers = fast_mixers and all(
         passes("a hybrid's own kernel", compare_mixer, 0.03, dtype, each) for each in mixers
     )
+    onednn = offer.onednn and passes("oneDNN in fp32", compare_onednn, 1e-5)
+    in_blocks = offer.tree.in_blocks + (torch.float32,) * onednn
     return replace(
         offer,
         tree=replace(
@@ -98,7 +113,9 @@ def _checked(
             wide_heads=wide,
             efficient=efficient,
             fast_mixers=fast_mixers,
+            in_blocks=in_blocks,
         ),
         triton_head=offer.triton_head and passes("the Triton head", compare_head, 0.03, dtype),
+        onednn=onednn,
         split_products=offer.split_products and passes("the product of bf16 into fp32", compare_product, 1e-4),
     )

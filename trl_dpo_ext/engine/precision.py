@@ -10,6 +10,7 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from ..compat.attention import without_flash_attention
+from ..compat.ops import through_onednn
 from ..compat.patch import attributes
 from ..compat.wrappers import language_model
 from .wide import Split, Wide
@@ -25,6 +26,7 @@ class Precision:
     autocast: torch.dtype | None = None
     wide: bool = False  # Computes in fp32, whatever the dtype of the weights.
     split_products: bool = False  # While `wide`, products are sums of bf16 ones; see `wide.Split`.
+    onednn: bool = False  # See `Kernels`.
 
     def widened(self) -> "Precision":
         return replace(self, autocast=None, wide=True)
@@ -61,6 +63,8 @@ class Precision:
             # With gradients the trainer does this, as it must hold for layers that run again in the backward pass.
             if not torch.is_grad_enabled():
                 stack.enter_context(self.without_adapter_casts(model))
+            if self.onednn:
+                stack.enter_context(through_onednn())
             if self.wide:
                 stack.enter_context(without_flash_attention(model))
                 # A kernel such as Liger's writes into a new tensor, which has lost the mark.

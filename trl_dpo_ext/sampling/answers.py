@@ -1,7 +1,7 @@
 """Draws answers from a model's own distribution."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
+from ..compat.ops import through_onednn
 from ..compat.patch import attributes, evaluating
 from ..compat.wrappers import language_model
 from ..data.tokenize import encode, tokenizer_of
 from ..data.turns import DataError, Preference
+from ..engine.kernels import settle
 from ..parallel.shards import is_partitioned
 from ..types import Model, Processor
 
@@ -82,8 +84,10 @@ class Sampler:
             eos_token_id=ends or None,
         )
         sharded = any(map(is_partitioned, model.parameters())) and torch.distributed.get_world_size() > 1
+        onednn = model.device.type == "cpu" and settle(model.device, model.dtype, None).onednn
+        products = through_onednn() if onednn else nullcontext()
         # The model's own config would fill the gaps in one that is passed.
-        with attributes(language_model(model), generation_config=config), evaluating(model):
+        with attributes(language_model(model), generation_config=config), evaluating(model), products:
             output = cast(GenerationMixin, model).generate(
                 input_ids=ids, attention_mask=mask, use_cache=True, synced_gpus=sharded or None
             )

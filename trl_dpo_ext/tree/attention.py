@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 from ..compat.attention import chosen_flash_attention
 from ..compat.ops import efficient_attention
 from ..types import Options
+from .blocks import InBlocks
 from .guard import REMEDY
 from .index import PASSING, TreeIndex, TreeKernels
 from .opaque import over_tree
@@ -172,9 +173,13 @@ def _attend(
     index.calls["attention"] += 1
     # Under autocast the rotary embedding leaves queries and keys in fp32, while values are in half precision.
     dtype = torch.promote_types(value.dtype, torch.float32) if index.kernels.always_fp32 else value.dtype
-    q, k, v = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
+    plain = not (cap or dropout or index.images) and sinks is None
+    in_blocks = plain and value.dtype in index.kernels.in_blocks
+    q, k, v = (x[0].transpose(0, 1).to(x.dtype if in_blocks else dtype) for x in (query, key, value))
     with torch.autocast(q.device.type, enabled=False):
-        if _has_one_call_kernel(q, index.kernels, window, bool(cap), sinks is not None) and not dropout:
+        if in_blocks:
+            output = InBlocks.apply(q, k, v, index, scale, window)
+        elif _has_one_call_kernel(q, index.kernels, window, bool(cap), sinks is not None) and not dropout:
             output = attend_at_once(q, k, v, index, scale, window, cap, sinks)
         else:
             output = attend_by_run(q, k, v, index, scale, window, cap, sinks, dropout)

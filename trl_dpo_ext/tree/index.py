@@ -28,6 +28,7 @@ class TreeKernels:
     wide_heads: bool = False  # All runs in one call, in half precision, for heads too wide for FlashAttention.
     efficient: bool = False  # All runs in one call, in fp32 and without gradients.
     always_fp32: bool = False  # For a device that gains nothing from rounding queries and keys.
+    in_blocks: tuple[torch.dtype, ...] = ()  # The dtypes that attend by plain products, on a CPU.
     fast_mixers: bool = False  # A hybrid's own kernels for convolutions and scans, in half precision.
 
 
