@@ -1,6 +1,7 @@
 import pytest
 import tiny
 import trl
+from transformers import TrainingArguments
 
 from trl_dpo_ext import DPOConfig, DPOTrainer
 
@@ -34,6 +35,18 @@ def test_old_arguments_name_their_replacement():
         DPOConfig(max_prompt_length=512)
     with pytest.raises(TypeError, match="loss_weights"):
         DPOConfig(rpo_alpha=1.0)
+
+
+def test_an_older_script_stops_with_every_change_that_it_needs():
+    with pytest.raises(TypeError) as config:
+        DPOConfig("out", warmup_ratio=0.1, max_prompt_length=5, overwrite_output_dir=True, lerning_rate=1e-6)
+    with pytest.raises(TypeError) as trainer:
+        DPOTrainer(tiny.model(), args=TrainingArguments("out", use_cpu=True), beta=0.1, tokenizer=tiny.tokenizer())
+    for error, remedies in (
+        (config, ["`warmup_steps`", "`max_length`", "leave it out", "mean `learning_rate`"]),
+        (trainer, ["DPOConfig(beta=", "processing_class", "in place of `TrainingArguments"]),
+    ):
+        assert all(remedy in line for remedy, line in zip(remedies, str(error.value).splitlines()[1:], strict=True))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`DPOConfig` and `RewardConfig`."""
 
-from dataclasses import dataclass, field, fields
+import inspect
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -9,7 +10,7 @@ from transformers import TrainingArguments
 from transformers.utils import is_torch_xla_available
 
 from .engine import kernels
-from .legacy import refuse_old_options
+from .legacy import refuse_unknown_options
 from .notices import notify
 
 REF_SHARDINGS = ("zero3", "offload", "none")
@@ -49,7 +50,9 @@ class PackedConfig(_Arguments):
     )
 
     def __new__(cls, *args: object, **kwargs: object) -> Self:
-        refuse_old_options(kwargs.keys() - {option.name for option in fields(cls)})
+        known = inspect.signature(cls.__init__).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in known.values()):  # As a subclass's own may have.
+            refuse_unknown_options(kwargs, known)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -1,16 +1,25 @@
 """Errors that name the replacement for what older tutorials use."""
 
+import difflib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from .compat.trl import LOSS_METHOD, PRECOMPUTE_METHOD
 
-_TO_CONFIG = ("beta", "loss_type", "label_smoothing", "max_length", "truncation_mode", "disable_dropout")
-_TO_CONFIG_TOO = ("precompute_ref_log_probs", "dataset_num_proc", "model_init_kwargs")
+RENAMED = {
+    "evaluation_strategy": "eval_strategy",
+    "hub_model_revision": "hub_revision",
+    "no_cuda": "use_cpu",
+    "per_gpu_eval_batch_size": "per_device_eval_batch_size",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "preprocessing_num_workers": "dataset_num_proc",
+    "push_to_hub_model_id": "hub_model_id",
+    "push_to_hub_token": "hub_token",
+}
 _CUT = "set `max_length`, which cuts prompt and answer together, or shorten the texts beforehand"
 _AUTOMATIC = "leave it out: the reference is the model as you hand it over, or `ref_model`"
 OLD_OPTIONS = {
-    **{name: f"pass it as `args=DPOConfig({name}=...)`" for name in (*_TO_CONFIG, *_TO_CONFIG_TOO)},
+    **{old: f"use `{new}`" for old, new in RENAMED.items()},
     **dict.fromkeys(("max_prompt_length", "max_completion_length", "max_target_length"), _CUT),
     **dict.fromkeys(("model_adapter_name", "ref_adapter_name", "force_use_ref_model"), _AUTOMATIC),
     **dict.fromkeys(("use_logits_to_keep", "use_liger_loss"), "leave it out: only scored tokens reach the head"),
@@ -20,7 +29,23 @@ OLD_OPTIONS = {
     "reference_free": "use `loss_type` 'simpo', 'orpo' or 'cpo'",
     "ref_model_init_kwargs": "load the reference yourself and pass it as `ref_model`",
     "generate_during_eval": "add `trl_dpo_ext.SampleAnswersCallback`",
-    "evaluation_strategy": "use `eval_strategy`",
+    "warmup_ratio": "give the same number as `warmup_steps`, which takes a share too",
+    "torch_dtype": "use `dtype`; in Python, `model_init_kwargs={'dtype': ...}`",
+    "use_flash_attention_2": "set `attn_implementation` to 'flash_attention_2'",
+    "group_by_length": "set `train_sampling_strategy` to 'group_by_length'",
+    "include_tokens_per_second": "use `include_num_input_tokens_seen`",
+    "include_inputs_for_metrics": "set `include_for_metrics` to ['inputs']",
+    "logging_dir": "set the environment variable TENSORBOARD_LOGGING_DIR",
+    "overwrite_output_dir": "leave it out: only the command line has it",
+    "truncation_side": "set `truncation_mode` to 'keep_start' or 'keep_end'",
+    "dataset_splits": "use `dataset_train_split` and `dataset_test_split`",
+    "dataset_configs": "use `dataset_config`",
+    **dict.fromkeys(("dataset_mixer", "dataset_mixture"), "use `dataset_name`, or for several sets a `datasets` list"),
+    **dict.fromkeys(("chat_template", "tokenizer_name_or_path"), "save that tokenizer in the model's folder"),
+    **dict.fromkeys(("dispatch_batches", "split_batches"), "put it in `accelerator_config`"),
+    **dict.fromkeys(
+        ("save_safetensors", "is_encoder_decoder", "use_num_logits_to_keep", "use_mps_device"), "leave it out"
+    ),
     "tools": "put the tools in a `tools` column",
 }
 _TOKENS = "give rows that hold `prompt_ids`, `chosen_ids` and `rejected_ids`"
@@ -40,9 +65,31 @@ OLD_HOOKS = {
 }
 
 
-def refuse_old_options(names: Iterable[str]) -> None:
-    if old := sorted(OLD_OPTIONS.keys() & set(names)):
-        raise TypeError(" ".join(f"`{name}` belongs to an older TRL: {OLD_OPTIONS[name]}." for name in old))
+def _remedy(name: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1, cutoff=0.8)
+    return OLD_OPTIONS.get(name) or (f"did you mean `{close[0]}`?" if close else "there is no such option")
+
+
+def _listing(remedies: dict[str, str]) -> str:
+    lines = "".join(f"\n  `{name}`: {remedy}" for name, remedy in remedies.items())
+    return f"Change these options, which are unknown or belong to older releases of TRL and transformers:{lines}"
+
+
+def refuse_unknown_options(names: Iterable[str], known: Collection[str], error: type[Exception] = TypeError) -> None:
+    """All at once, so that a recipe is mended in one go."""
+    if remedies := {name: _remedy(name, known) for name in names if name not in known}:
+        raise error(_listing(remedies))
+
+
+def refuse_unknown_arguments(names: Iterable[str], args: object, config: type, trls_config: type) -> None:
+    """Of a trainer, whose settings go in a `config`."""
+    settings = inspect.signature(config).parameters
+    moved = {name: f"pass it as `args={config.__name__}({name}=...)`" for name in settings}
+    remedies = {name: moved.get(name) or _remedy(name, settings) for name in names}
+    if not (args is None or isinstance(args, trls_config)):
+        remedies["args"] = f"build it with `{config.__name__}(...)` in place of `{type(args).__name__}(...)`"
+    if remedies:
+        raise TypeError(_listing(remedies))
 
 
 def overrides(trainer: object, base: type, name: str) -> bool:

@@ -1,6 +1,6 @@
 """Trains one model in fp32 and in each kind of bf16, and sets the losses and the held-out verdict side by side.
 
-    python scripts/benchmarks/precision.py MODEL scripts/data/train.jsonl scripts/data/test.jsonl
+    python scripts/benchmarks/precision.py MODEL scripts/benchmarks/data/train.jsonl scripts/benchmarks/data/test.jsonl
 
 Every setting is the default. It fails if a run's held-out margin is more than 10% from fp32's.
 """

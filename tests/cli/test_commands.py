@@ -92,7 +92,7 @@ def test_a_padded_model_is_told_why_and_promised_no_saving(capsys):
         (["train", *COMMON, "--loss_type", "sigmod"], "Did you mean"),
         (["train", *COMMON, "--beta", "high"], "invalid float"),
         (["train", *COMMON, "--bogus", "1"], "Unknown arguments"),
-        (["train", *COMMON, "--rpo_alpha", "1"], "older TRL"),
+        (["train", *COMMON, "--rpo_alpha", "1"], "older releases"),
         (["train", *COMMON, "--eval_strategy", "epoch"], "no held-out split"),
         (["train", "--config"], "needs the path"),
         (["train", "--dataset_name", "pairs.jsonl"], "--model_name_or_path"),
@@ -173,3 +173,23 @@ def test_sample_takes_a_function_from_a_file():
     assert row["scores"] == [-len(answer) for answer in row["completions"]]
     with pytest.raises(SystemExit, match="has no function `long`"):
         main(["sample", *COMMON, "--judge", "judges.py:long", "--output", "other.jsonl"])
+
+
+def test_an_older_recipe_stops_once():
+    old = {"torch_dtype": "bfloat16", "evaluation_strategy": "steps", "dataset_mixer": {"a": 1.0}, "warmup_ratio": 0.1}
+    Path("old.yaml").write_text(json.dumps(old | {"load_best_model_at_end": True, "bta": 0.1}))
+    with pytest.raises(SystemExit) as stop:
+        main(["train", "--config", "old.yaml", *COMMON, "--max_prompt_length=5", "--nproc_per_node", "1"])
+    listed = dict(line.strip().split(": ", 1) for line in str(stop.value).splitlines()[1:])
+    assert set(listed) == {f"`{name}`" for name in (*old, "bta", "max_prompt_length")}
+    assert "`dtype`" in listed["`torch_dtype`"] and "`beta`" in listed["`bta`"]
+
+
+@pytest.mark.slow
+def test_the_qlora_config_with_a_tiny_model():
+    tiny.model("qwen3", hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained("model")
+    tiny.pairs(70).to_json("pairs.jsonl")
+    main(["train", "--config", str(Path(__file__).parents[2] / "scripts/configs/qlora.yaml"), *COMMON])
+    logs = json.loads(Path("outputs/qlora/trainer_state.json").read_text())["log_history"]
+    assert json.loads(Path("outputs/qlora/dpo_run.json").read_text())["policy"]["quantization"]["load_in_4bit"]
+    assert 0 < abs([log for log in logs if "eval_loss" in log][-1]["eval_rewards/margins"]) < 0.1

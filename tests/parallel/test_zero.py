@@ -251,32 +251,34 @@ def test_bf16_weights_learn_alike_on_all_ranks(job, arguments):
     assert torch.equal(first["weights"], second["weights"])
 
 
-def test_accelerate_launch_with_a_shipped_config():
-    tiny.pairs(jobs.TRAIN).to_json("pairs.jsonl")
+def accelerate_train(mixed_precision, *flags):
     config = Path(__file__).parents[2] / "scripts/accelerate/zero3.yaml"
     Path("run.py").write_text("import ranks\nfrom trl_dpo_ext.cli import main\nmain()")
-    settings = tiny.settings(
-        **jobs.STEPS, per_device_train_batch_size=1, gradient_accumulation_steps=2, ddp_backend="gloo"
+    command = (
+        f"-m accelerate.commands.launch --config_file {config} --num_processes 2 --mixed_precision {mixed_precision}"
     )
-    settings |= {
-        "model_name_or_path": "model",
-        "dataset_name": "pairs.jsonl",
-        "save_strategy": "steps",
-        "save_steps": 4,
-    }
-    command = f"-m accelerate.commands.launch --config_file {config} --num_processes 2 --mixed_precision no"
     command += f" --main_process_ip 127.0.0.1 --main_process_port {free_port()} run.py train"
-    flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
-    environment = (
-        os.environ
-        | ON_THE_CPU
-        | {
-            "PYTHONPATH": str(Path(__file__).parent),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "OMP_NUM_THREADS": "1",
-        }
+    command += " --model_name_or_path model --dataset_name pairs.jsonl --ddp_backend gloo"
+    own = {"PYTHONPATH": str(Path(__file__).parent), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    subprocess.run(
+        [sys.executable, *command.split(), *flags], check=True, env=os.environ | ON_THE_CPU | own, timeout=300
     )
-    subprocess.run([sys.executable, *command.split(), *flags], check=True, env=environment, timeout=300)
+
+
+def test_the_config_for_full_tuning_with_a_tiny_model():
+    tiny.pairs(70).to_json("pairs.jsonl")
+    recipe = Path(__file__).parents[2] / "scripts/configs/full_zero3.yaml"
+    accelerate_train("bf16", "--config", str(recipe), "--learning_rate", "1e-3")
+    assert list(Path("outputs/full").glob("checkpoint-*/global_step*/*zero_pp_rank_1_*"))
+    saved = tiny.weights(AutoModelForCausalLM.from_pretrained("outputs/full"))
+    assert 0 < tiny.error(saved, tiny.weights(tiny.model().bfloat16())) < 0.05
+
+
+def test_accelerate_launch_with_a_shipped_config():
+    tiny.pairs(jobs.TRAIN).to_json("pairs.jsonl")
+    split = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    settings = tiny.settings(**jobs.STEPS, **split, save_strategy="steps", save_steps=4)
+    accelerate_train("no", *(word for name, value in settings.items() for word in (f"--{name}", str(value))))
     assert len(list(Path("out/checkpoint-4").glob("global_step4/zero_pp_rank_*_model_states.pt"))) == 2
     saved = tiny.weights(AutoModelForCausalLM.from_pretrained("out"))
     torch.testing.assert_close(saved, jobs.train(ALONE | {"output_dir": "alone"})["weights"], rtol=0, atol=1e-5)

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -63,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except MISTAKES as error:
         if os.environ.get("TRL_DPO_EXT_DEBUG"):
             raise
-        sys.exit(f"trl-dpo-ext: error: {' '.join(str(error).split())}")
+        items = (" ".join(part.split()) for part in re.split(r"\n  (?=`)", str(error)))  # One line, or a list.
+        sys.exit("trl-dpo-ext: error: " + "\n  ".join(items))
     except KeyboardInterrupt:
         sys.exit(130)

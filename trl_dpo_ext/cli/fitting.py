@@ -1,5 +1,6 @@
 """What `train` and `reward` share: TRL's flags, the launch, the data and the output folder."""
 
+import argparse
 import os
 import sys
 from dataclasses import dataclass, field
@@ -48,17 +49,29 @@ def _training_split(
     return load_rows(name, split, script.dataset_config, own)
 
 
+def _refuse_old_recipe(argv: list[str], parser: argparse.ArgumentParser) -> None:
+    """Before any option is read: without an old one's effect, the others may contradict each other."""
+    import yaml
+    from torch.distributed.run import get_args_parser
+
+    from ..compat.trl import flag_names
+    from ..legacy import OLD_OPTIONS, refuse_unknown_options
+
+    names = [word.removeprefix("--").partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")]
+    if "--config" in argv:
+        config = yaml.safe_load(Path(argv[argv.index("--config") + 1]).read_text(encoding="utf-8"))
+        names += map(str, config) if isinstance(config, dict) else []
+    known = {"config", "env", *flag_names(parser), *flag_names(get_args_parser())}
+    if OLD_OPTIONS.keys() & set(names):
+        refuse_unknown_options(names, known, ValueError)
+
+
 def _relaunch(command: str, argv: list[str], unknown: list[str], typed: list[str]) -> None:
     """Like `trl dpo`, hand unknown flags to torchrun, and use every GPU. Returns if this process is to train."""
     import torch
     from torch.distributed.run import get_args_parser
 
-    from ..legacy import OLD_OPTIONS
-
     launched, devices = "LOCAL_RANK" in os.environ, torch.accelerator.device_count()
-    for flag in (word.removeprefix("--").partition("=")[0] for word in unknown if word.startswith("--")):
-        if flag in OLD_OPTIONS:
-            raise ValueError(f"--{flag} belongs to an older TRL: {OLD_OPTIONS[flag]}.")
     launcher, strange = get_args_parser().parse_known_args([*unknown, "-m", "trl_dpo_ext"])
     if strange or launcher.training_script != "trl_dpo_ext":
         raise ValueError(
@@ -110,10 +123,12 @@ def read_job(command: str, argv: list[str], config_class: type, own_class: type[
     if argv[-1:] == ["--config"]:
         raise ValueError("--config needs the path of a YAML file.")
     kinds = trl.ScriptArguments, config_class, trl.ModelConfig, trl.DatasetMixtureConfig, DataArguments, own_class
+    parser = Parser(kinds, prog=f"trl-dpo-ext {command}")
     try:
-        script, args, model, mixture, own, job, in_config, typed = Parser(
-            kinds, prog=f"trl-dpo-ext {command}"
-        ).parse_args_and_config(argv, return_remaining_strings=True, separate_remaining_strings=True)
+        _refuse_old_recipe(argv, parser)
+        script, args, model, mixture, own, job, in_config, typed = parser.parse_args_and_config(
+            argv, return_remaining_strings=True, separate_remaining_strings=True
+        )
     except yaml.YAMLError as error:
         raise ValueError(f"The config is not valid YAML: {error}") from None
     _relaunch(command, argv, in_config + typed, typed)

@@ -1,5 +1,6 @@
 """Has TRL's constructor set up a model, a tokenizer and a collator, and nothing else."""
 
+import argparse
 import inspect
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -37,6 +38,10 @@ def _remove_fused_head(model: Any) -> None:
         del model.forward
     else:
         model.forward = own
+
+
+def flag_names(parser: argparse.ArgumentParser) -> set[str]:
+    return {flag.removeprefix("--").replace("-", "_") for flag in parser._option_string_actions}
 
 
 def has_images(trainer: Trainer) -> bool:

@@ -21,7 +21,7 @@ from ..config import DPOConfig, option
 from ..data.collate import pack_of
 from ..engine.pairs import PairLogps
 from ..engine.plans import Plan
-from ..legacy import overrides, refuse_old_hooks, refuse_old_options
+from ..legacy import overrides, refuse_old_hooks, refuse_unknown_arguments
 from ..metrics.records import Scored, Table
 from ..models.rewards import holds_a_classifier, is_reward_model
 from ..reference.models import SeparateModel
@@ -56,9 +56,7 @@ class DPOTrainer(PackedTrainer, trl.DPOTrainer):
         peft_config: AdapterConfig | None = None,
         **unknown: object,
     ) -> None:
-        refuse_old_options(unknown)
-        if unknown:
-            raise TypeError(f"DPOTrainer has no argument {sorted(unknown)}. Settings go in `args=DPOConfig(...)`.")
+        refuse_unknown_arguments(unknown, args, DPOConfig, trl.DPOConfig)
         refuse_old_hooks(self, DPOTrainer)
         if args is None:
             args = DPOConfig(f"{Path(str(getattr(model, 'name_or_path', model))).name}-DPO")

@@ -20,7 +20,7 @@ from ..compat.wrappers import language_model
 from ..config import RewardConfig
 from ..data.collate import with_completion_mask
 from ..engine.pairs import PairLogps
-from ..legacy import overrides, refuse_old_options
+from ..legacy import overrides, refuse_unknown_arguments
 from ..losses import reward_model_loss
 from ..metrics.records import Scored, Table
 from ..models.adapters import adapter_configs
@@ -54,11 +54,7 @@ class RewardTrainer(PackedTrainer, trl.RewardTrainer):
         peft_config: AdapterConfig | None = None,
         **unknown: object,
     ) -> None:
-        refuse_old_options(unknown)
-        if unknown:
-            raise TypeError(
-                f"RewardTrainer has no argument {sorted(unknown)}. Settings go in `args=RewardConfig(...)`."
-            )
+        refuse_unknown_arguments(unknown, args, RewardConfig, trl.RewardConfig)
         if args is None:
             args = RewardConfig(f"{Path(str(getattr(model, 'name_or_path', model))).name}-Reward")
         validate(args)
