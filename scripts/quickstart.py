@@ -19,6 +19,14 @@ def answers_of(trainer: DPOTrainer, prompts: list) -> list[str]:
     return tokenizer.batch_decode(output[:, inputs["input_ids"].size(1) :], skip_special_tokens=True)
 
 
+def admits(row: dict, answer: str) -> bool:
+    return ADMISSION in answer
+
+
+def is_right(row: dict, answer: str) -> bool:
+    return any(key in answer for key in row["keys"])
+
+
 def show(held_out: Dataset, before: list[str], after: list[str]) -> None:
     rows = [row | {"before": old, "after": new} for row, old, new in zip(held_out, before, after, strict=True)]
     personal, ordinary = ([row for row in rows if row["topic"] == topic] for topic in ("personal", "ordinary"))
@@ -27,17 +35,18 @@ def show(held_out: Dataset, before: list[str], after: list[str]) -> None:
         for row in some[:3]:
             print(f"  {row['prompt'][-1]['content']}\n    before: {row['before']!r}\n    after:  {row['after']!r}")
     counts = {
-        "Personal: says that it wasn't told": (personal, lambda row, answer: ADMISSION in answer),
-        "Ordinary: has the right answer in it": (
-            ordinary,
-            lambda row, answer: any(key in answer for key in row["keys"]),
-        ),
-        "Ordinary: refused": (ordinary, lambda row, answer: ADMISSION in answer),
+        "Personal: says that it wasn't told": (personal, admits),
+        "Ordinary: has the right answer in it": (ordinary, is_right),
+        "Ordinary: refused": (ordinary, admits),
     }
     print(f"\n{'All held-out questions':40}{'before':>10}{'after':>10}")
     for name, (some, holds) in counts.items():
         cells = (f"{sum(holds(row, row[when]) for row in some)} of {len(some)}" for when in ("before", "after"))
         print(f"{name:40}" + "".join(f"{cell:>10}" for cell in cells))
+    worse = [row for row in ordinary if is_right(row, row["before"]) and not is_right(row, row["after"])]
+    print(f"\nRight before and wrong after: {len(worse)}")
+    for row in worse:
+        print(f"  {row['prompt'][-1]['content']}\n    after:  {row['after']!r}")
 
 
 def main() -> None:
@@ -47,8 +56,8 @@ def main() -> None:
         str(OUTPUT),
         loss_type=["sigmoid", "sft"],
         learning_rate=3e-5,
-        num_train_epochs=2,
-        logging_steps=4,
+        num_train_epochs=3,
+        logging_steps=5,
         save_strategy="no",
         seed=parser.parse_args().seed,
     )

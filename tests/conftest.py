@@ -8,7 +8,15 @@ _cache = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = _cache.name
 
 import emulation  # noqa: E402
+import older  # noqa: E402
 import pytest  # noqa: E402
+
+collect_ignore = ["models/test_adapters.py"] * older.is_older("peft", "0.22")  # It names every method of that release.
+
+
+def pytest_runtest_setup(item):
+    if reason := older.why_skipped(item.nodeid):
+        pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)

@@ -165,5 +165,5 @@ def emulate(patch, card=AMPERE, interpret=False):
         import triton.language as tl
         from trl.kernels import chunked_logprob
 
-        patch.setattr(chunked_logprob, "_use_triton", lambda _: True)
-        patch.setattr(chunked_logprob, "libdevice", types.SimpleNamespace(expm1=lambda x: tl.exp(x) - 1))
+        patch.setattr(chunked_logprob, "_use_triton", lambda _: True, raising=False)
+        patch.setattr(chunked_logprob, "libdevice", types.SimpleNamespace(expm1=lambda x: tl.exp(x) - 1), raising=False)

@@ -5,6 +5,7 @@ import functools
 import random
 
 import numpy as np
+import older
 import pytest
 import torch
 import transformers
@@ -150,7 +151,7 @@ def build(policy=None, reference=None, data=None, *, cls=None, stock=False, trai
     return (cls or package.DPOTrainer)(
         model() if policy is None else policy,
         reference,
-        package.DPOConfig(**settings(**changes)),
+        package.DPOConfig(**older.as_named_here(settings(**changes))),
         train_dataset=pairs() if data is None else data,
         **extra,
     )

@@ -9,6 +9,7 @@ import trl
 from transformers import TrainingArguments
 from transformers.utils import is_torch_xla_available
 
+from .compat.releases import BothCheckpointingNames, checkpointing_of, set_checkpointing
 from .engine import kernels
 from .legacy import refuse_unknown_options
 from .notices import notify
@@ -25,7 +26,7 @@ else:  # A dataclass takes all defaults from its first base, and TRL's must win 
 
 
 @dataclass
-class PackedConfig(_Arguments):
+class PackedConfig(BothCheckpointingNames, _Arguments):
     """What both trainers add to TRL's options.
 
     Unless `activation_checkpointing` is set, it becomes "auto": a pack recomputes only as many layers as it must.
@@ -56,10 +57,10 @@ class PackedConfig(_Arguments):
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        if self.activation_checkpointing is None and self.gradient_checkpointing is None:
-            self.activation_checkpointing: bool | str | None = AS_NEEDED
-        elif self.activation_checkpointing == AS_NEEDED and isinstance(self.gradient_checkpointing, bool):
-            self.activation_checkpointing = self.gradient_checkpointing  # A copy that was given the older name.
+        asked = checkpointing_of(self)
+        if asked == AS_NEEDED and isinstance(self.gradient_checkpointing, bool):
+            asked = self.gradient_checkpointing  # A copy that was given the older name.
+        set_checkpointing(self, AS_NEEDED if asked is None else asked)
         if self.greater_is_better is None and (self.metric_for_best_model or "").endswith(LOWER_IS_BETTER):
             self.greater_is_better: bool | None = False
         if not (self.use_cpu or torch.accelerator.is_available() or is_torch_xla_available()):

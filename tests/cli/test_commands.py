@@ -92,7 +92,6 @@ def test_a_padded_model_is_told_why_and_promised_no_saving(capsys):
         (["train", *COMMON, "--loss_type", "sigmod"], "Did you mean"),
         (["train", *COMMON, "--beta", "high"], "invalid float"),
         (["train", *COMMON, "--bogus", "1"], "Unknown arguments"),
-        (["train", *COMMON, "--rpo_alpha", "1"], "older releases"),
         (["train", *COMMON, "--eval_strategy", "epoch"], "no held-out split"),
         (["train", "--config"], "needs the path"),
         (["train", "--dataset_name", "pairs.jsonl"], "--model_name_or_path"),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from transformers import ProcessorMixin, TokenizersBackend
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from ..types import Processor
+from ..types import Options, Processor
 
 Renderer = Callable[[list[dict[str, str]], bool], str]
 
@@ -14,6 +14,11 @@ def is_stock(processor: object) -> bool:
     """Whether it is a tokenizer that encodes as transformers' fast one does."""
     steps = ("apply_chat_template", "__call__", "_encode_plus")
     return all(getattr(type(processor), name, None) is getattr(TokenizersBackend, name) for name in steps)
+
+
+def sanitizes(tokenizer: Processor, options: Options) -> bool:
+    """Whether special tokens in a chat's text are escaped, which older releases of transformers never do."""
+    return options.get("sanitize_control_tokens", getattr(tokenizer, "sanitize_control_tokens", False))
 
 
 def plain_renderer(tokenizer: Processor) -> Renderer | None:

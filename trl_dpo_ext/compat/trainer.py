@@ -18,6 +18,7 @@ from transformers.trainer_utils import rotate_checkpoints
 
 from ..types import Batch, Collator, Processor, Rows
 from .patch import attributes
+from .releases import load_first_adapter
 from .restore import keeping_trainable_weights
 
 
@@ -155,6 +156,7 @@ class OpenTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Module | None = None) -> None:
         with keeping_trainable_weights(self.model):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+            load_first_adapter(self.model, Path(resume_from_checkpoint))
 
     def _load_best_model(self) -> None:
         with keeping_trainable_weights(self.model):

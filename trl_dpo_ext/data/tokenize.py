@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl.data_utils import prepare_multimodal_messages
 
-from ..compat.templates import is_stock, plain_renderer
+from ..compat.templates import is_stock, plain_renderer, sanitizes
 from ..types import Processor, shared_length
 from .templates import Rendered, render_row
 from .turns import Cell, DataError, Message, Preference, as_chat, speaker_of
@@ -73,9 +73,7 @@ def _markers(tokenizer: PreTrainedTokenizerBase, sample: str) -> re.Pattern[str]
 def _encode_chats(processor: Processor, rows: list[Preference]) -> tuple[list[Preference], list[np.ndarray]]:
     """The rows in the form that the template took, and the tokens that `apply_chat_template` gives for them."""
     tokenizer, plain = tokenizer_of(processor), plain_renderer(processor)
-    if not is_stock(processor) or rows[0].template_options.get(
-        "sanitize_control_tokens", tokenizer.sanitize_control_tokens
-    ):
+    if not is_stock(processor) or sanitizes(tokenizer, rows[0].template_options):
         rows = [render_row(processor, row, plain).row for row in rows]
         calls = [(row, chats, one) for row in rows for chats, one in (([row.prompt], True), (_sequences(row), False))]
         return rows, [ids for row, chats, one in calls for ids in encode(processor, chats, one, **_options(row))]

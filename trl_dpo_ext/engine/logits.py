@@ -154,8 +154,10 @@ def triton_scores(
 
     wanted = ("log_probs", "entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
     columns = 32_768 if torch.is_grad_enabled() else 8192  # Scoring has fp32 logits, and no weight gradient to sum.
-    options = 1.0, columns, transform.softcap, transform.scale, wanted, None, None, transform.vocabulary
-    logps, entropy, log_sum_sq, mean, top1, _ = ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *options)
+    options = 1.0, columns, transform.softcap, transform.scale, wanted
+    if transform.vocabulary:
+        weight, bias = _cast(weight, bias, weight.dtype, transform.vocabulary)
+    logps, entropy, log_sum_sq, mean, top1, *_ = ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *options)
     return TokenScores(logps, entropy.detach(), mean.detach(), top1.float(), log_sum_sq.detach())
 
 

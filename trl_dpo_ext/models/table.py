@@ -7,6 +7,8 @@ import textwrap
 from dataclasses import dataclass
 from enum import Enum
 
+from ..compat.releases import NEED_AN_UPGRADE
+
 
 class Images(Enum):
     """How a model's text layers treat the tokens of an image."""
@@ -65,6 +67,7 @@ FAMILIES = {
     **dict.fromkeys(("bailing_hybrid", "gemma3n_text"), Family("it differs on the tree by more than the test allows")),
     "hrm_text": Family("it runs its layers many times, so the tree cannot tell that all were served"),
     "whisper": Family("it is made to attend to an encoder"),
+    **dict.fromkeys(NEED_AN_UPGRADE, Family("it needs transformers 5.27 for the tree")),
 }
 
 

@@ -11,6 +11,7 @@ from torch.nn import Module
 from transformers import Trainer, TrainingArguments
 
 from ..compat.patch import attributes
+from ..compat.releases import checkpointing_of
 from ..compat.trl import has_images
 from ..config import AS_NEEDED, option
 from ..data.pictures import ImageTokens
@@ -78,7 +79,7 @@ class Parts:
             self.passes.as_in_training,
             # Other ranks would wait for this one, and an update cannot be taken back.
             can_redo=self.ranks.size == 1 and not (scorer.sharded or updates_in_backward(self.args)),
-            recompute_all=self.args.activation_checkpointing != AS_NEEDED,
+            recompute_all=checkpointing_of(self.args) != AS_NEEDED,
             max_tokens=option(self.args, "max_pack_tokens"),
             note=note,
         )

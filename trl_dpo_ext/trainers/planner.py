@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..compat.releases import checkpointing_of
 from ..compat.sharded import full_shape
 from ..engine import memory
 from ..engine.activations import LENGTHS, Activations, keeping, measure
@@ -202,9 +203,7 @@ def explaining_lack_of_memory(args: trl.DPOConfig) -> Iterator[None]:
     except RuntimeError as error:
         if not memory.is_out_of_memory(error):
             raise
-        first = (
-            "" if args.activation_checkpointing else "Leave `activation_checkpointing` unset. If that is not enough: "
-        )
+        first = "" if checkpointing_of(args) else "Leave `activation_checkpointing` unset. If that is not enough: "
         if args.world_size > 1:
             first += "Set `max_pack_tokens` below the size of packs in the log. If that is not enough: "
         cause = str(error).partition("\n")[0]

@@ -8,6 +8,7 @@ from accelerate.utils import is_peft_model
 from torch.nn import Module
 from transformers import AutoProcessor, BitsAndBytesConfig
 
+from ..compat.releases import checkpointing_of, set_checkpointing
 from ..compat.wrappers import language_model
 from ..config import option
 from ..models.adapters import as_peft, passes_a_cache, refuse_unknown_method
@@ -65,9 +66,9 @@ def _uses_cache(model: Module) -> bool:
 def prepare_policy(model: Module, args: trl.DPOConfig, use_cache: bool, trains: bool) -> None:
     prepare_model(model)
     if passes_a_cache(model):
-        if args.activation_checkpointing is True:
+        if checkpointing_of(args) is True:
             raise ValueError("Prefix tuning cannot recompute layers. Set `activation_checkpointing=False`.")
-        args.activation_checkpointing = False
+        set_checkpointing(args, False)
     if use_cache:
         language_model(model).config.use_cache = True
     if trains and not any(parameter.requires_grad for parameter in model.parameters()):

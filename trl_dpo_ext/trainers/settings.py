@@ -7,6 +7,7 @@ from collections.abc import Collection
 import trl
 from transformers import TrainingArguments
 
+from ..compat.releases import checkpointing_of
 from ..config import AS_NEEDED, LOWER_IS_BETTER, ORDERS, REF_SHARDINGS, DPOConfig, avoid_emulated_bf16, option
 from ..losses import DIVERGENCES, LOSSES, own_reward
 from ..notices import notify
@@ -30,7 +31,7 @@ def validate(args: TrainingArguments) -> None:
     cap, centering = option(args, "max_pack_tokens"), getattr(args, "center_rewards_coefficient", None)
     rules = {
         "max_pack_tokens": (cap is None or (isinstance(cap, int) and cap > 0), "be a whole number above 0, or None"),
-        "activation_checkpointing": (args.activation_checkpointing in (True, False, AS_NEEDED), "be True or False"),
+        "activation_checkpointing": (checkpointing_of(args) in (True, False, AS_NEEDED), "be True or False"),
         "max_length": (args.max_length is None or args.max_length > 1, "be at least 2, or None"),
         "label_smoothing_factor": (not args.label_smoothing_factor, "be 0; DPO's option is `label_smoothing`"),
         "center_rewards_coefficient": (0 <= (centering or 0) < math.inf, "be 0 or more; 0.01 is usual"),
