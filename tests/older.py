@@ -18,6 +18,8 @@ NEEDS = {
     "test_the_model_stays_ordinary[True-True": ("trl", "1.21", "a constructor that leaves no hook on an adapter"),
     "test_the_manuals_list_is_the_tables": ("transformers", "5.27", "all the types that the manual lists"),
     "else_the_memory[None-2000000": ("transformers", "5.27", "layers whose activations have the size that it assumes"),
+    "test_peft_matches_trl[<lambda>-True3": ("trl", "1.21", "the right reference for PiSSA"),
+    "misses_the_tree[lfm2": ("transformers", "5.27", "code for that type that runs on the tree"),
     "stays_padded[qwen4_text": ("transformers", "5.27", "that type of model"),
     "test_pixels_that_the_tree_does_not_know": ("transformers", "5.27", "a processor that cuts images into tiles"),
     "test_what_release_0_2_stored_opens": ("numpy", "2", "to read the random state that numpy 2 saved"),
@@ -44,3 +46,4 @@ def as_named_here(settings):
 
 if is_older("transformers", "5.23"):
     PreTrainedModel.activation_checkpointing_enable = PreTrainedModel.gradient_checkpointing_enable
+    PreTrainedModel.activation_checkpointing_disable = PreTrainedModel.gradient_checkpointing_disable
