@@ -73,3 +73,16 @@ def test_an_option_without_effect_is_named(caplog):
     assert "no effect" not in caplog.text
     tiny.build(pad_to_multiple_of=8)
     assert "`pad_to_multiple_of` has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model_init_kwargs": {"torch_dtype": "bfloat16"}}, "Name it `dtype`"),
+        ({"loss_type": "kto_pair"}, "KTOTrainer"),
+        ({"loss_type": "cpo", "metric_for_best_model": "bt/chosen_fell"}, "need no reference"),
+    ],
+)
+def test_settings_that_would_fail_late_or_do_nothing_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        tiny.build(**options)

@@ -16,7 +16,7 @@ RENAMED = {
     "push_to_hub_model_id": "hub_model_id",
     "push_to_hub_token": "hub_token",
 }
-_CUT = "set `max_length`, which cuts prompt and answer together, or shorten the texts beforehand"
+_CUT = "set `max_length`, which limits prompt and answer together, or shorten the texts beforehand"
 _AUTOMATIC = "leave it out: the reference is the model as you hand it over, or `ref_model`"
 OLD_OPTIONS = {
     **{old: f"use `{new}`" for old, new in RENAMED.items()},
@@ -26,6 +26,7 @@ OLD_OPTIONS = {
     **dict.fromkeys(("padding_value", "label_pad_token_id"), "set `tokenizer.pad_token`"),
     "tokenizer": "pass `processing_class=tokenizer`",
     "rpo_alpha": "use `loss_type=['sigmoid', 'sft']` with `loss_weights=[1.0, rpo_alpha]`",
+    "cpo_alpha": "use `loss_type='cpo'` for 1; for SimPO, `loss_type=['simpo', 'sft']`, `loss_weights=[1, cpo_alpha]`",
     "reference_free": "use `loss_type` 'simpo', 'orpo' or 'cpo'",
     "ref_model_init_kwargs": "load the reference yourself and pass it as `ref_model`",
     "generate_during_eval": "add `trl_dpo_ext.SampleAnswersCallback`",
@@ -87,7 +88,9 @@ def refuse_unknown_arguments(names: Iterable[str], args: object, config: type, t
     moved = {name: f"pass it as `args={config.__name__}({name}=...)`" for name in settings}
     remedies = {name: moved.get(name) or _remedy(name, settings) for name in names}
     if not (args is None or isinstance(args, trls_config)):
-        remedies["args"] = f"build it with `{config.__name__}(...)` in place of `{type(args).__name__}(...)`"
+        given = type(args).__name__
+        loss = {"ORPOConfig": "loss_type='orpo', ", "CPOConfig": "loss_type='cpo' or 'simpo', "}.get(given, "")
+        remedies["args"] = f"build it with `{config.__name__}({loss}...)` in place of `{given}(...)`"
     if remedies:
         raise TypeError(_listing(remedies))
 

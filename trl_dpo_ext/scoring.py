@@ -150,6 +150,8 @@ def _reference_source(policy: Model, ref_model: str | Path | Model | None, run: 
             raise ValueError("The model is a reward model, which has no reference. Leave `ref_model` out (None).")
         return NoModel(policy)
     if ref_model is not None:
+        if run and losses.own_reward(run.settings.get("loss_type") or []):
+            notify("the run had no reference. Against `ref_model`, the rewards are DPO's, and not those of its loss.")
         origin = None
         if run and isinstance(ref_model, str | Path) and not is_adapter(ref_model):
             # The run's own reference is loaded as it was then, which may be quantized.

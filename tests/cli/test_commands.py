@@ -165,13 +165,18 @@ def test_the_whole_loop(adapter):
     assert json.loads(Path("next/trainer_state.json").read_text())["global_step"] == 3
 
 
-def test_sample_takes_a_function_from_a_file():
-    Path("judges.py").write_text("def short(prompts, answers):\n    return [-len(answer) for answer in answers]\n")
+def test_sample_takes_a_function_from_a_file(monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("neighbour.py").write_text("def short(prompts, answers):\n    return [-len(answer) for answer in answers]\n")
+    Path("judges.py").write_text("from neighbour import short\n")
+    Path("broken.py").write_text("def short(")
     main(["sample", *COMMON, "--judge", "judges.py:short", "--max_new_tokens", "4"])
     row = json.loads(Path("ranked.jsonl").read_text(encoding="utf-8").split("\n")[0])
     assert row["scores"] == [-len(answer) for answer in row["completions"]]
-    with pytest.raises(SystemExit, match="has no function `long`"):
-        main(["sample", *COMMON, "--judge", "judges.py:long", "--output", "other.jsonl"])
+    mistakes = {"judges.py:long": "has no function `long`", "broken.py:short": "SyntaxError", "judges:short": "FILE.py"}
+    for judge, message in mistakes.items():
+        with pytest.raises(SystemExit, match=message):
+            main(["sample", *COMMON, "--judge", judge, "--output", "other.jsonl"])
 
 
 def test_an_older_recipe_stops_once():

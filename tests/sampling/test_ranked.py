@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import tiny
 import torch
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 
 from trl_dpo_ext import load_preferences, sample_ranked
 
@@ -76,6 +77,30 @@ def test_a_reward_model_judges_as_it_does_each_sequence_alone(chat):
         assert row["scores"] == pytest.approx([tiny.one_reward(judge, text).item() for text in texts], abs=1e-5)
 
 
+def test_a_judge_may_change_what_it_is_given():
+    def appending(prompts, answers):
+        for prompt, answer in zip(prompts, answers, strict=True):
+            prompt.append({"role": "assistant", "content": answer})
+        return [length(None, [prompt[1]["content"]])[0] for prompt in prompts]
+
+    assert sample(judge=appending, chat=True).to_list() == sample(chat=True).to_list()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "prompts"),
+    [
+        ("one.jsonl", '{"prompt": "a, b"}\n', ["a, b"]),
+        ("chat.jsonl", '{"prompt": [{"role": "user", "content": "a"}]}', [[{"role": "user", "content": "a"}]]),
+        ("strings.json", '["a, b", "c"]', ["a, b", "c"]),
+        ("strings.jsonl", '"a, b"\n"c"\n', ["a, b", "c"]),
+        ("column.csv", 'prompt\na, b\n"c; d"\n', ["a, b", "c; d"]),
+    ],
+)
+def test_files_of_prompts_alone(name, text, prompts):
+    Path(name).write_text(text)
+    assert sample(name)["prompt"][:] == prompts
+
+
 def test_prompts_come_from_any_rows():
     user = lambda text: {"role": "user", "content": text}  # noqa: E731
     dialogue = [user("hi"), {"role": "assistant", "content": "an earlier answer"}]
@@ -136,6 +161,11 @@ def test_a_judge_that_fails_names_the_prompts_row(score, message):
         ({"prompts": ["a", ""]}, "Row 1: the prompt is empty"),
         ({"prompts": [{"text": "a"}]}, "Row 0: none of its columns"),
         ({"prompts": ["a", [{"role": "user", "content": "b"}]]}, "only one is a chat"),
+        ({"prompts": {"prompt": ["a"]}}, "is a dict"),
+        ({"prompts": DatasetDict(train=Dataset.from_dict({"prompt": ["a"]}))}, "is a DatasetDict"),
+        ({"prompts": pd.DataFrame({"prompt": ["a"]})}, "is a DataFrame"),
+        ({"prompts": [{"prompt": "a", "images": ["cat.png"]}]}, "Row 0 has `images`"),
+        ({"judge": lambda prompts, answers: dict(enumerate(answers))}, "returned a dict"),
         ({"judge": lambda prompts, answers: [1]}, "1 scores for 4 answers"),
     ],
 )

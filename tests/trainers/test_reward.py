@@ -225,7 +225,7 @@ def test_a_policys_columns_stay_out_of_a_reward_models_table():
 
 
 @pytest.mark.parametrize("task", ["full", "SEQ_CLS", "CAUSAL_LM", None])
-def test_a_saved_run_scores_as_its_trainer_and_resumes(task):
+def test_a_saved_run_scores_as_its_trainer_and_resumes(task, caplog):
     words = tiny.tokenizer()
     words.pad_token = None  # Training then pads with the end token, which the base's config does not say.
     tiny.model(pad_token_id=None).save_pretrained("base")
@@ -237,11 +237,47 @@ def test_a_saved_run_scores_as_its_trainer_and_resumes(task):
     trainer.save_model()
     expected = trainer.score(tiny.pairs(5, 1))["chosen_reward"][:]
     assert score_pairs("out", None, tiny.pairs(5, 1))["chosen_reward"][:] == pytest.approx(expected, abs=1e-5)
+    assert (f"`pad_token_id={words.eos_token_id}`" in caplog.text) == (task != "full")
     again = tiny.reward_trainer("out", trainer={"processing_class": None}, output_dir="again")
     assert again.score(tiny.pairs(5, 1))["chosen_reward"][:] == pytest.approx(expected, abs=1e-5)
     resumed = tiny.reward_trainer("base", **options)
     resumed.train("out/checkpoint-1")
     torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(trainer.model))
+
+
+def save_encoder(kind):
+    """As a masked language model, whose checkpoint has no pooler."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=tiny.VOCABULARY, initializer_range=0.3, **sizes)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained("encoder")
+    tiny.tokenizer().save_pretrained("encoder")
+    return transformers.AutoModelForSequenceClassification.from_pretrained("encoder", num_labels=1)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize("kind", ["deberta-v2", "bert"])
+def test_an_encoders_new_pooler_is_saved_with_its_adapter(kind, by_name):
+    model, adapter = save_encoder(kind), peft.LoraConfig(task_type="SEQ_CLS", target_modules="all-linear")
+    trainer = tiny.reward_trainer("encoder" if by_name else model, trainer={"peft_config": adapter}, learning_rate=0.1)
+    trainer.train()
+    trainer.save_model()
+    expected = trainer.score(tiny.pairs(5, 1))["chosen_reward"][:]
+    assert score_pairs("out", None, tiny.pairs(5, 1))["chosen_reward"][:] == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_adapter_that_would_lose_a_new_pooler_is_refused():
+    model = peft.get_peft_model(save_encoder("bert"), peft.LoraConfig(task_type="SEQ_CLS"))
+    with pytest.raises(ValueError, match=r"modules_to_save=\['bert.pooler.dense'\]"):
+        tiny.reward_trainer(model)
+    model.save_pretrained("adapter")
+    with pytest.raises(ValueError, match="its rewards would be random"):
+        score_pairs("adapter", None, tiny.pairs(2))
+
+
+def test_a_margin_is_read_in_any_case():
+    model, data = tiny.reward_model(), with_margins().rename_column("margin", "Margin")
+    for rows in (data, tiny.reward_trainer().score(data)):
+        tiny.assert_same_run(run(model, rows), run(model, with_margins()))
 
 
 def test_a_model_without_a_padding_token_is_read_at_its_last():

@@ -58,12 +58,13 @@ def _refuse_old_recipe(argv: list[str], parser: argparse.ArgumentParser) -> None
     from ..legacy import OLD_OPTIONS, refuse_unknown_options
 
     names = [word.removeprefix("--").partition("=")[0].replace("-", "_") for word in argv if word.startswith("--")]
+    keys: list[str] = []
     if "--config" in argv:
         config = yaml.safe_load(Path(argv[argv.index("--config") + 1]).read_text(encoding="utf-8"))
-        names += map(str, config) if isinstance(config, dict) else []
+        keys += (str(key).replace("-", "_") for key in config) if isinstance(config, dict) else []
     known = {"config", "env", *flag_names(parser), *flag_names(get_args_parser())}
-    if OLD_OPTIONS.keys() & set(names):
-        refuse_unknown_options(names, known, ValueError)
+    if OLD_OPTIONS.keys() & set(names) or set(keys) - known:
+        refuse_unknown_options(names + keys, known, ValueError)
 
 
 def _relaunch(command: str, argv: list[str], unknown: list[str], typed: list[str]) -> None:

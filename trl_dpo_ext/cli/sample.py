@@ -2,6 +2,7 @@
 
 import argparse
 import runpy
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,11 +16,16 @@ if TYPE_CHECKING:
 def _judge(name: str) -> "GivenJudge":
     """A reward model's name, or FILE.py:FUNCTION."""
     file, _, function = name.rpartition(":")
-    if name.endswith(".py"):
-        raise ValueError(f"--judge needs the function too, as in {name}:judge")
+    if name.endswith(".py") or (file and not file.endswith(".py") and not Path(name).exists()):
+        raise ValueError(f"--judge is {name}. Give a reward model, or a function as FILE.py:FUNCTION.")
     if not file.endswith(".py"):
         return name
-    if not callable(found := runpy.run_path(file).get(function)):
+    sys.path.insert(0, str(Path(file).resolve().parent))  # As when Python runs it: it may import its neighbours.
+    try:
+        found = runpy.run_path(file).get(function)
+    except Exception as error:  # The user's own code, which may raise anything.
+        raise ValueError(f"The judge's file {file} failed to run ({type(error).__name__}: {error}).") from error
+    if not callable(found):
         raise ValueError(f"{file} has no function `{function}`. Give --judge as FILE.py:FUNCTION.")
     return found
 

@@ -11,6 +11,7 @@ from datasets import DatasetDict, IterableDataset, load_dataset, load_from_disk
 
 from ..notices import notify
 from .layouts import layout_of, plain_row
+from .prompts import PROMPT_NAMES
 from .tables import csv_rows, workbook_rows
 from .turns import Cell, DataError
 
@@ -47,12 +48,21 @@ def _is_json(line: str) -> bool:
     return True
 
 
+def _is_text(value: Cell) -> bool:
+    """A string or a chat."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(value, str) or (isinstance(first, dict) and not first.keys().isdisjoint(("role", "from")))
+
+
 def _document_rows(document: Cell, path: Path) -> list[Cell]:
     if isinstance(document, list):
         return document
     if not isinstance(document, dict):
         raise DataError(f"{path} holds the single value {document!r:.60}. {_EXPECTED}")
-    if layout_of(plain_row(document)) or sum(isinstance(value, str) for value in document.values()) > 2:
+    row = plain_row(document)
+    if layout_of(row) or any(_is_text(row.get(name)) for name in PROMPT_NAMES):
+        return [document]
+    if sum(isinstance(value, str) for value in document.values()) > 2:
         return [document]
     lists = [key for key, value in document.items() if isinstance(value, list)]
     hint = f" If the rows are under {lists[0]!r}, save that list alone." if len(lists) == 1 else ""

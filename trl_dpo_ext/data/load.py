@@ -81,11 +81,20 @@ def _converted(rows: Callable[[], Iterator[Row]], chat: bool, source: str, notes
     notes.write_text(json.dumps(lines))
 
 
+def _raw_rows(sources: Sequence[Path | Dataset], columns: Mapping[str, str], sheet: str | None) -> Iterator[Cell]:
+    each = (file_rows(s, list(columns.values()), sheet) if isinstance(s, Path) else s for s in sources)
+    return itertools.chain.from_iterable(each)
+
+
 def _rows(
     sources: Sequence[Path | Dataset], columns: Mapping[str, str], verdicts: Mapping[str, str], sheet: str | None
 ) -> Iterator[Row]:
-    each = (file_rows(s, list(columns.values()), sheet) if isinstance(s, Path) else s for s in sources)
-    return (_renamed(row, index, columns, verdicts) for index, row in enumerate(itertools.chain.from_iterable(each)))
+    return (_renamed(row, index, columns, verdicts) for index, row in enumerate(_raw_rows(sources, columns, sheet)))
+
+
+def as_prompt_row(given: Cell) -> Row:
+    """A string or a chat may stand for its row."""
+    return given if isinstance(given, Mapping) else {"prompt": given}
 
 
 def read_prompts(
@@ -93,7 +102,8 @@ def read_prompts(
 ) -> Iterator[Row]:
     """Rows as they are written, for those that need no answers. The arguments are those of `load_preferences`."""
     sheet = name if Path(path_or_hub_id).is_file() else None
-    return _rows(sources_of(str(path_or_hub_id), split, name), columns or {}, {}, sheet)
+    rows = _raw_rows(sources_of(str(path_or_hub_id), split, name), columns or {}, sheet)
+    return (_renamed(as_prompt_row(row), index, columns or {}, {}) for index, row in enumerate(rows))
 
 
 def load_preferences(

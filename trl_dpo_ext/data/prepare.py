@@ -189,10 +189,10 @@ def _check_of(name: str, numbers: np.ndarray, limits: Limits, partial: bool = Fa
     check = DataCheck(name, numbers.reshape(-1).view([(field, np.int64) for field in Facts._fields]), partial)
     if not check.kept.any():
         causes = " and ".join(f"{len(rows):,} {finding}" for finding, rows in check.findings().items() if len(rows))
-        raise DataError(
-            f"No row of the {name} dataset is left, from row 0 on: {causes}. Raise `max_length` (now "
-            f"{limits.max_length}), or give rows with shorter prompts and a preferred answer."
-        )
+        remedy = f"Raise `max_length` (now {limits.max_length}), or give rows with shorter prompts."
+        if check.facts["undecided"].all():
+            remedy = "Give rows whose answers differ in score."
+        raise DataError(f"No row of the {name} dataset is left, from row 0 on: {causes}. {remedy}")
     return check
 
 

@@ -182,7 +182,9 @@ def prompt_of(raw: Row, index: int, chat: bool) -> Preference:
     row = plain_row(raw)
     if layout_of(row) is None:
         if prompts.prompt_name(row) is None:
-            raise DataError(f"Row {index}: none of its columns {list(raw)} is a prompt. Name one `prompt`.")
+            raise DataError(
+                f"Row {index}: none of its columns {list(raw)} is a prompt. Name one `prompt` (--columns prompt=NAME)."
+            )
         row |= {"chosen": "a", "rejected": "b"}
     read = read_numbered(row, index, Reading(chat))
     while isinstance(read.prompt, list) and read.prompt and read.prompt[-1]["role"] == "assistant":

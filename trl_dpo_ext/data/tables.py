@@ -74,6 +74,8 @@ def _rows(lines: Iterator[Cells], skipped: int) -> Iterator[dict[str, Cell]]:
 
 def csv_rows(content: bytes, path: Path, names: Collection[str]) -> Iterator[dict[str, Cell]]:
     """`names` are the columns that the user has asked for."""
+    if not content:
+        raise DataError(f"{path} is empty. Save it again.")
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     # Almost any bytes are valid Windows-1252, but no Western word has four accented letters in a row.
@@ -89,7 +91,9 @@ def csv_rows(content: bytes, path: Path, names: Collection[str]) -> Iterator[dic
     skipped = -headers[separator][2]
     # A space before an answer is part of it, unless the header shows that one follows every separator.
     header = next(itertools.islice(csv.reader(opening, delimiter=separator), skipped, None), [])
-    spaced = all(name.startswith(" ") for name in header[1:] if name)
+    if len(header) == 1:  # With one column, no comma parts a cell.
+        separator = "\0"
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:] if name)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=spaced, strict=True)
     try:
         yield from _rows(reader, skipped)

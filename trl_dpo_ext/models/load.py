@@ -20,6 +20,7 @@ from ..types import Model, Options
 from .adapters import adapter_configs, refuse_unknown_method
 from .families import refuse_encoder_decoder
 from .limits import vocabulary_size
+from .new_layers import unsaved_layers
 from .residuals import MOVED, has_unrepeatable_start, move_again
 from .rewards import is_reward_model, require_one_output
 
@@ -51,10 +52,16 @@ def _saved_vocabulary(adapter: str, base: PreTrainedModel) -> int | None:
         return weights.get_slice(names[0]).get_shape()[0] if names else None
 
 
-def _classifier_under(adapter: str | Path, base: str, options: Options) -> PreTrainedModel:
+def _classifier_under(adapter: str | Path, config: object, base: str, options: Options) -> PreTrainedModel:
     """The adapter holds the head. Its tokenizer has the padding token of training, which decides the token read."""
+    options = options | {"num_labels": 1, "output_loading_info": True}
     with suppress_seqcls_warning():
-        model = create_model_from_path(base, AutoModelForSequenceClassification, **options | {"num_labels": 1})
+        model, loading = create_model_from_path(base, AutoModelForSequenceClassification, **options)
+    if lost := unsaved_layers(loading["missing_keys"], config):
+        raise ValueError(
+            f"The layers {lost} are neither in {base} nor in the adapter {adapter}, so its rewards would be random. "
+            "Train it again with this package's `RewardTrainer`, which saves them."
+        )
     tokenizer = load_tokenizer(adapter, model)
     padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     model.config.get_text_config().pad_token_id = padding
@@ -73,7 +80,7 @@ def load_model(name: str | Path, *, trainable: bool = False, base: str | None = 
     config = PeftConfig.from_pretrained(str(name))
     try:
         model = (
-            _classifier_under(name, base, options)
+            _classifier_under(name, config, base, options)
             if config.task_type == "SEQ_CLS"
             else create_model_from_path(base, **options)
         )

@@ -1,7 +1,8 @@
 """Gives each sampled answer a score, from a reward model or from a function."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -75,10 +76,13 @@ class FunctionJudge:
         self.function = function
 
     def __call__(self, rows: Sequence[Preference], numbers: Sequence[int]) -> list[list[float]]:
-        prompts = [row.prompt for row in rows for _ in row.answers]
+        prompts = [copy.deepcopy(row.prompt) for row in rows for _ in row.answers]  # The judge may change them.
         answers = [each if isinstance(each, str) else each[0]["content"] for row in rows for each in row.answers]
         try:
-            scores = [math.nan if score is None else float(score) for score in self.function(prompts, answers)]
+            given = self.function(prompts, list(answers))
+            if isinstance(given, Mapping | set | str):
+                raise ValueError(f"it returned a {type(given).__name__}, and no list")
+            scores = [math.nan if score is None else float(score) for score in given]
             if len(scores) != len(answers):
                 raise ValueError(f"it returned {len(scores)} scores for {len(answers)} answers")
         except Exception as error:  # The user's own code, which may raise anything.

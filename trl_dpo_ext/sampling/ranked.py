@@ -9,7 +9,8 @@ import numpy as np
 from datasets import Dataset
 from tqdm.auto import tqdm
 
-from ..data.load import load_preferences, read_prompts
+from ..data.image_rows import image_columns
+from ..data.load import as_prompt_row, load_preferences, read_prompts
 from ..data.rows import MAX_ANSWERS, prompt_of
 from ..data.templates import user_turn_end
 from ..data.tokenize import CUT_OFF
@@ -39,6 +40,20 @@ def _check_settings(n: int, max_new_tokens: int, temperature: float, batch_size:
         raise ValueError(message)
     if output is not None and output.exists():
         raise FileExistsError(f"{output} exists. Choose another name, or read it with `load_preferences`.")
+
+
+def _read(prompts: Iterable[Text | Row] | str | Path, chat: bool) -> list[Preference]:
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):  # Going through these gives their keys.
+        raise DataError(
+            f"`prompts` is a {type(prompts).__name__}, which is no list of prompts or rows. Give one of its columns "
+            "or splits, or a `Dataset` made of it."
+        )
+    given = read_prompts(prompts) if isinstance(prompts, str | Path) else prompts
+    rows = [as_prompt_row(row) for row in given]
+    for number, row in enumerate(rows):
+        for column in (name for name in image_columns(row) if row[name]):
+            raise DataError(f"Row {number} has `{column}`, and sampling reads only text. Remove the row or the column.")
+    return [prompt_of(row, number, chat) for number, row in enumerate(rows)]
 
 
 def _check_prompts(sampler: Sampler, prompts: Sequence[Preference], tokens: Sequence[np.ndarray]) -> None:
@@ -127,8 +142,7 @@ def sample_ranked(
         One row for each prompt, in order, with `prompt`, `completions`, `scores`, `cut_off` and `prompt_row`.
     """
     _check_settings(n, max_new_tokens, temperature, batch_size, None if output is None else Path(output))
-    given = read_prompts(prompts) if isinstance(prompts, str | Path) else prompts
-    asked = [prompt_of(row if isinstance(row, Mapping) else {"prompt": row}, i, chat) for i, row in enumerate(given)]
+    asked = _read(prompts, chat)
     sampler = Sampler(*model_and_processor(model, processing_class, run_of(model)), max_new_tokens, temperature)
     if is_reward_model(sampler.model):
         raise ValueError("`model` is a reward model, which cannot write. Give it as the judge.")

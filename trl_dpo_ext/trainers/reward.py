@@ -1,6 +1,5 @@
 """`RewardTrainer`: the Bradley-Terry loss of a reward model on the `PackedTrainer`."""
 
-import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,22 +15,19 @@ from transformers import BitsAndBytesConfig, EvalPrediction, TrainerCallback
 from ..compat.patch import attributes
 from ..compat.trainer import batch_on_device
 from ..compat.trl import without_data
-from ..compat.wrappers import language_model
 from ..config import RewardConfig
 from ..data.collate import with_completion_mask
 from ..engine.pairs import PairLogps
 from ..legacy import overrides, refuse_unknown_arguments
 from ..losses import reward_model_loss
 from ..metrics.records import Scored, Table
-from ..models.adapters import adapter_configs
-from ..models.rewards import CLASSIFIER, is_reward_model
-from ..notices import notify
 from ..types import AdapterConfig, Batch, Collator, Model, Options, Processor, Rows
 from .packed import PackedTrainer
 from .parts import assemble
 from .policy import PolicyArguments, prepare_policy
+from .reward_head import note_padding_token, require_a_head_that_is_saved, with_new_layers
 from .rows import sample_for_trl
-from .settings import note_idle_options, validate
+from .settings import note_idle_options, refuse_reference_metric, validate
 
 
 class RewardTrainer(PackedTrainer, trl.RewardTrainer):
@@ -58,11 +54,12 @@ class RewardTrainer(PackedTrainer, trl.RewardTrainer):
         if args is None:
             args = RewardConfig(f"{Path(str(getattr(model, 'name_or_path', model))).name}-Reward")
         validate(args)
-        peft_config = _with_head(peft_config)
+        refuse_reference_metric(args)
+        peft_config = with_new_layers(peft_config, model, args.model_init_kwargs or {})
         sample, padding = sample_for_trl(train_dataset, eval_dataset), args.pad_to_multiple_of
         given = PolicyArguments.of(model, processing_class, quantization_config, peft_config, args)
         if isinstance(given.model, Module):
-            _require_a_head_that_is_saved(given.model)
+            require_a_head_that_is_saved(given.model)
         with without_data(self), attributes(args, model_init_kwargs=given.loading):
             super().__init__(
                 given.model, args, data_collator, sample, eval_dataset, given.processor, compute_metrics, callbacks,
@@ -71,6 +68,7 @@ class RewardTrainer(PackedTrainer, trl.RewardTrainer):
         prepare_policy(self.model, args, given.use_cache, trains=train_dataset is not None)
         self._set_up(assemble(self, None, peft_config, padding, self._overrides, needs_reference=False))
         note_idle_options(args, self._scorer.tree, padding)
+        note_padding_token(self.model)
         self.train_dataset = train_dataset
         self._parts.preparer.check_order(train_dataset)
         self._map_datasets(self._prepared)
@@ -99,29 +97,3 @@ class RewardTrainer(PackedTrainer, trl.RewardTrainer):
 
     def _overrides(self, *names: str) -> bool:
         return any(overrides(self, RewardTrainer, name) for name in names)
-
-
-def _with_head(config: AdapterConfig | None) -> AdapterConfig | None:
-    """PEFT trains and saves the new head only for this task. Otherwise the head stays random, and is then lost."""
-    if config is None or getattr(config, "task_type", "SEQ_CLS") == "SEQ_CLS":
-        return config
-    notify("the adapter's `task_type` is set to 'SEQ_CLS', so that the reward head is trained and saved with it.")
-    config = copy.deepcopy(config)
-    config.task_type = "SEQ_CLS"
-    return config
-
-
-def _require_a_head_that_is_saved(model: Module) -> None:
-    base = language_model(model)
-    if not is_reward_model(model):
-        raise ValueError(
-            f"{type(base).__name__} has no reward head. Pass the model's name or folder, or load it with "
-            "`AutoModelForSequenceClassification.from_pretrained(..., num_labels=1)`. Merge an adapter first."
-        )
-    adapters, stored_as = adapter_configs(model).values(), base.config.architectures
-    head_is_new = stored_as and not any(name.endswith(CLASSIFIER) for name in stored_as)
-    if adapters and head_is_new and not any(getattr(config, "modules_to_save", None) for config in adapters):
-        raise ValueError(
-            "The reward head is new, and this adapter would neither train nor save it. Build the adapter with "
-            "`task_type='SEQ_CLS'`."
-        )

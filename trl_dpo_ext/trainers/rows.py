@@ -12,6 +12,7 @@ from ..data.check import WORTHWHILE_SAVING, DataCheck
 from ..data.collate import OWN_COLUMNS, REFERENCE_KEYS
 from ..data.groups import ROW
 from ..data.image_rows import refuse_images, require_image_layout
+from ..data.layouts import plain_name
 from ..data.order import PromptSampler
 from ..data.prepare import Limits, first_row, prepare, token_counts
 from ..data.whole import MARGIN
@@ -91,11 +92,17 @@ class Preparer:
 
 def in_trls_reward_layout(dataset: Rows, columns: list[str], name: str) -> Rows:
     """A score table's `margin` is what a model gave, and TRL's is what it should give."""
-    if {"chosen_input_ids", "rejected_input_ids"} <= set(columns) and "chosen_ids" not in columns:
-        dataset = dataset.rename_columns({f"{side}_input_ids": f"{side}_ids" for side in ("chosen", "rejected")})
-    if MARGIN not in columns or not is_score_table(columns):
+    for older in ("{}_input_ids", "input_ids_{}"):
+        names = {older.format(side): f"{side}_ids" for side in ("chosen", "rejected")}
+        if names.keys() <= set(columns) and "chosen_ids" not in columns:
+            dataset = dataset.rename_columns(names)
+            break
+    respelled = next((column for column in columns if plain_name(column) == MARGIN != column), None)
+    if MARGIN not in columns:
+        return dataset.rename_column(respelled, MARGIN) if respelled else dataset
+    if not is_score_table(columns):
         return dataset
-    own = users_column(MARGIN, columns)
+    own = users_column(MARGIN, columns) or respelled
     if name == "train":
         notify(f"`margin` is a score table's, so the loss uses {f'`{own}`' if own else 'no margin'}.")
     dataset = dataset.remove_columns(MARGIN)

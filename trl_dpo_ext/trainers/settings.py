@@ -37,6 +37,8 @@ def validate(args: TrainingArguments) -> None:
         "center_rewards_coefficient": (0 <= (centering or 0) < math.inf, "be 0 or more; 0.01 is usual"),
     }
     _require(args, rules)
+    if "torch_dtype" in (option(args, "model_init_kwargs") or {}):
+        raise ValueError("`model_init_kwargs` has `torch_dtype`, which TRL no longer reads. Name it `dtype`.")
     if args.greater_is_better and (args.metric_for_best_model or "").endswith(LOWER_IS_BETTER):
         notify(f"lower is better for {args.metric_for_best_model}, so `greater_is_better` is set to False.")
         args.greater_is_better = False
@@ -50,12 +52,22 @@ def validate(args: TrainingArguments) -> None:
         avoid_emulated_bf16(args)
 
 
+def refuse_reference_metric(args: TrainingArguments) -> None:
+    """In a run without a reference. Trainer would find out only at its first evaluation."""
+    needs_one = (args.metric_for_best_model or "").endswith(("chosen_fell", "reference_accuracy"))
+    _require(args, {"metric_for_best_model": (not needs_one, "need no reference here; 'bt/accuracy' is usual")})
+
+
 def validate_dpo(args: trl.DPOConfig, own_loss: bool) -> None:
     """`own_loss`: a subclass may give options its own meaning."""
     validate(args)
     names = args.loss_type
+    if "kto_pair" in names:
+        raise ValueError("TRL has dropped the loss 'kto_pair'. Use 'apo_zero', which is close, or `trl.KTOTrainer`.")
     for name in names:
         _one_of("loss_type", name, LOSSES)
+    if own_reward(names):
+        refuse_reference_metric(args)
     _one_of("f_divergence_type", args.f_divergence_type, DIVERGENCES)
     _one_of("truncation_mode", args.truncation_mode, ("keep_start", "keep_end"))
     _one_of("ref_sharding", option(args, "ref_sharding"), REF_SHARDINGS)
