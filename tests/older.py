@@ -17,7 +17,6 @@ NEEDS = {
     "test_the_model_stays_ordinary[False-True": ("trl", "1.21", "a constructor that leaves no hook on an adapter"),
     "test_the_model_stays_ordinary[True-True": ("trl", "1.21", "a constructor that leaves no hook on an adapter"),
     "test_the_manuals_list_is_the_tables": ("transformers", "5.27", "all the types that the manual lists"),
-    "else_the_memory[None-2000000": ("transformers", "5.27", "layers whose activations have the size that it assumes"),
     "test_peft_matches_trl[<lambda>-True3": ("trl", "1.21", "the right reference for PiSSA"),
     "misses_the_tree[lfm2": ("transformers", "5.27", "code for that type that runs on the tree"),
     "stays_padded[qwen4_text": ("transformers", "5.27", "that type of model"),

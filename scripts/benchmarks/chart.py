@@ -40,7 +40,7 @@ def main() -> None:
     for axes, (title, _, file) in zip(panels, (panel.partition("=") for panel in options.panels), strict=True):
         draw(axes, json.loads(Path(file).read_text()))
         axes.set_title(title)
-    panels[0].set_ylabel("speed, as a multiple of the slowest")
+    panels[0].set_ylabel("times the speed of TRL's slowest row")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
         figure.savefig(options.output, metadata={"Date": None})

@@ -197,3 +197,12 @@ def test_the_qlora_config_with_a_tiny_model():
     logs = json.loads(Path("outputs/qlora/trainer_state.json").read_text())["log_history"]
     assert json.loads(Path("outputs/qlora/dpo_run.json").read_text())["policy"]["quantization"]["load_in_4bit"]
     assert 0 < abs([log for log in logs if "eval_loss" in log][-1]["eval_rewards/margins"]) < 0.1
+
+
+def test_a_model_that_is_not_there_is_named(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for step in (9, 10):
+        Path(f"outputs/run/checkpoint-{step}").mkdir(parents=True)
+    for folder, message in {"outputs/run": "Give outputs/run/checkpoint-10", "outputs/rnu": "rnu is no folder"}.items():
+        with pytest.raises(SystemExit, match=message):
+            main(["score", "--model", folder, "--data", "pairs.jsonl"])

@@ -30,7 +30,7 @@ def leave_room(monkeypatch, size):
 
 @pytest.mark.parametrize(
     ("setting", "room", "recomputed"),
-    [(None, 1 << 34, {0}), (None, 2_000_000, {1, 2, 3}), (None, 0, {4}), (True, 1 << 34, {4}), (False, 0, {0})],
+    [(None, 1 << 34, {0}), (None, 1_600_000, {1, 2, 3}), (None, 0, {4}), (True, 1 << 34, {4}), (False, 0, {0})],
 )
 def test_recomputation_follows_the_setting_or_else_the_memory(monkeypatch, packs, caplog, setting, room, recomputed):
     expected = tiny.run(tiny.model(num_hidden_layers=4))

@@ -37,8 +37,8 @@ def length_explains_accuracy(table: Table, metrics: Mapping[str, float]) -> str 
         return None
     options = ", or use `ld_alpha` or `loss_type='sigmoid_norm'`" if "ref_chosen_logps" in table else ""
     return (
-        f"accuracy is {accuracy:.0%}, but only {controlled:.0%} at equal length, so the model has mostly learned which "
-        f"answer is longer. Balance the lengths in the data{options}."
+        f"accuracy is {accuracy:.0%}, but only {controlled:.0%} with length controlled, so the model has mostly "
+        f"learned which answer is longer. Balance the lengths in the data{options}."
     )
 
 

@@ -31,13 +31,13 @@ def reliability_diagram(axes: Axes, margins: np.ndarray) -> None:
     axes.plot(confidence, accuracy, color=BLUE, linewidth=1)
     axes.scatter(confidence, accuracy, s=15 + 220 * counts / counts.max(), color=BLUE, label="observed (area: pairs)")
     axes.set(xlabel="confidence", ylabel="accuracy", xlim=(0.48, 1.02), ylim=(-0.05, 1.07))
-    axes.legend(frameon=False, loc="lower right", markerscale=0.6)
+    axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, markerscale=0.6)
 
 
 def margin_histogram(axes: Axes, margins: np.ndarray) -> None:
     reach = max(np.abs(margins).max(), 1e-3)
-    counts, edges = np.histogram(margins, 41, (-reach, reach))
-    axes.bar(edges[:-1], counts, np.diff(edges), align="edge", color=[ORANGE] * 20 + [GREY] + [BLUE] * 20)
+    counts, edges = np.histogram(margins, 40, (-reach, reach))
+    axes.bar(edges[:-1], counts, np.diff(edges), align="edge", color=[ORANGE] * 20 + [BLUE] * 20)
     axes.set(xlabel="reward margin (chosen − rejected)", ylabel="pairs")
 
 

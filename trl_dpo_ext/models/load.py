@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch.nn import Module
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file, has_file
+from transformers.utils import find_adapter_config_file, has_file, is_peft_available
 from trl.trainer.reward_trainer import suppress_seqcls_warning
 from trl.trainer.utils import create_model_from_path
 
@@ -24,6 +24,8 @@ from .new_layers import unsaved_layers
 from .residuals import MOVED, has_unrepeatable_start, move_again
 from .rewards import is_reward_model, require_one_output
 
+_NOWHERE = "{} is no folder here, and the Hub did not give it: {}"
+
 
 def is_adapter(name: str | Path) -> bool:
     if not Path(name).exists() and (isinstance(name, Path) or name.startswith(("/", ".", "~")) or name.count("/") > 1):
@@ -31,7 +33,7 @@ def is_adapter(name: str | Path) -> bool:
     try:
         return find_adapter_config_file(str(name)) is not None
     except OSError as error:
-        raise OSError(f"{name} is no folder here, and the Hub did not give it: {error}") from None
+        raise OSError(_NOWHERE.format(name, error)) from None
 
 
 def base_of(adapter: str | Path) -> str:
@@ -68,10 +70,25 @@ def _classifier_under(adapter: str | Path, config: object, base: str, options: O
     return model
 
 
+def _whole_model(name: str | Path, options: Options) -> PreTrainedModel:
+    folder = Path(name)
+    checkpoints = sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
+    if checkpoints and not (folder / "config.json").exists() and "subfolder" not in options:
+        raise FileNotFoundError(f"{name} holds only checkpoints. Give {checkpoints[-1]}, or call `save_model()`.")
+    try:
+        return create_model_from_path(str(name), **options)
+    except OSError as error:
+        if folder.exists():
+            raise
+        raise OSError(_NOWHERE.format(name, error)) from None
+
+
 def load_model(name: str | Path, *, trainable: bool = False, base: str | None = None, **options: Any) -> Model:
     """A Hub id or a folder. An adapter comes on its own base, or on `base`. `options` go to `from_pretrained`."""
     if not is_adapter(name):
-        return create_model_from_path(str(name), **options)
+        return _whole_model(name, options)
+    if not is_peft_available():
+        raise ImportError(f"{name} is an adapter, which needs PEFT. Run `pip install peft`.")
     from peft import PeftConfig, PeftModel
 
     base = base or base_of(name)
