@@ -30,7 +30,7 @@ def test_a_healthy_run_prints_none(caplog):
             lambda i: "a" * (3 if i % 4 else 1),
             lambda i: "a" * (1 if i % 4 else 3),
             {"learning_rate": 0.02},
-            "equal length",
+            "with length controlled",
         ),
     ],
 )
